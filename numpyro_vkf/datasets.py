@@ -1,0 +1,167 @@
+"""The data sets that a guide has read, and which of them a call means."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_vkf.eager import at_once, is_concrete
+from numpyro_vkf.errors import ModelError
+from numpyro_vkf.inference.expansion import Target
+from numpyro_vkf.inference.newton import Reference
+from numpyro_vkf.inference.search import search
+from numpyro_vkf.inference.trust import require_trust
+from numpyro_vkf.reading.model import Reading, read_chain
+from numpyro_vkf.reading.sites import ShortObservationsError
+from numpyro_vkf.reading.tracing import TracedModel, trace_model
+
+
+class Arguments(NamedTuple):
+    args: tuple
+    kwargs: dict[str, Any]
+
+
+@dataclass
+class DataSet:
+    """A model read on some arguments, and the last posterior that was searched for on them."""
+
+    arguments: Arguments
+    reading: Reading
+    digest: str | None  # None if the data are tracers
+    searched: tuple[list[bytes], Reference] | None = None
+
+    def checked_start(self, target: Target) -> Reference:
+        """The posterior of the path for `target`'s globals. Raises if it cannot be trusted."""
+        with at_once(target):
+            key = [np.asarray(x).tobytes() for x in jax.tree.leaves(target.globals_)] if is_concrete(target) else None
+            if self.searched and self.searched[0] == key:
+                return self.searched[1]
+            found = search(target)
+            require_trust(target, found)
+        if key is not None:
+            self.searched = key, found.best
+        return found.best
+
+
+class DataSets:
+    """Keeps the training data and the latest other data, so that neither is read twice."""
+
+    def __init__(self, model: Callable, init_loc_fn: Callable | None, local_sites: Collection[str]) -> None:
+        self.model, self.init_loc_fn, self.local_sites = model, init_loc_fn, local_sites
+        self.training_arguments: Arguments | None = None
+        self._training: DataSet | None = None
+        self._latest: DataSet | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_training": None, "_latest": None}  # jaxprs do not pickle, and are quick to rebuild
+
+    @property
+    def training(self) -> DataSet | None:
+        if self._training is None and self.training_arguments is not None:
+            self._training = self._read(self.training_arguments, self._trace(self.training_arguments), None)
+        return self._training
+
+    @training.setter
+    def training(self, data: DataSet) -> None:
+        self.training_arguments, self._training = data.arguments, data
+
+    @property
+    def known(self) -> DataSet | None:
+        return self.training or self._latest
+
+    def resolve(self, arguments: Arguments, *, predicting: bool = False) -> DataSet:
+        """The data set in `arguments`, or the training data if they hold no observations."""
+        training = self.training
+        if not arguments.args and not arguments.kwargs:
+            if training:
+                return training
+            self._require_no_arguments()
+        try:
+            traced = self._trace(arguments)
+        except ShortObservationsError as short:
+            # NumPyro's way to forecast: the guide covers the observed steps, and the model continues from them.
+            if training and predicting and self._repeats_training(arguments, {short.name: np.shape(short.value)}):
+                return training
+            raise
+        except (TypeError, IndexError, AttributeError):
+            # Many models take their length from the observations, and fail without them.
+            if training and self._lacks_an_argument(arguments) and self._repeats_training(arguments, {}):
+                return training
+            raise
+
+        if training:
+            trained_on = training.reading.survey.named("observed")
+            missing = [name for name in trained_on if name in traced.survey.named("latent")]
+            remaining = set(traced.survey.named("observed")) & training.reading.chain.terms.keys()
+            shapes = {name: traced.program.graph.output_shapes.values[name].shape for name in remaining}
+            if missing and (not remaining or self._repeats_training(arguments, shapes)):
+                return training
+            if missing:
+                raise ModelError(
+                    f"Site '{missing[0]}' has no observations, but other sites have new ones. Pass all of them, and "
+                    f"mask '{missing[0]}' where it is unknown; or pass none, to answer for the training data."
+                )
+        if traced.is_concrete:
+            for data in (training, self._latest):
+                if data and data.digest == traced.digest:
+                    return data
+        data = self._read(arguments, traced, self.known)
+        if data.digest:
+            self._latest = data
+        return data
+
+    def is_training(self, arguments: Arguments) -> Array | bool:
+        """Whether `arguments`, which may be tracers, equal the training data."""
+        new, old = jax.tree.leaves(arguments), jax.tree.leaves(self.training_arguments)
+        if jax.tree.map(np.shape, arguments) != jax.tree.map(np.shape, self.training_arguments):
+            return False
+        traced = [isinstance(leaf, jax.core.Tracer) for leaf in new]
+        if not any(traced) or not all(is_traced or a is b for is_traced, a, b in zip(traced, new, old)):
+            return False
+        return jnp.stack([jnp.array_equal(a, b, equal_nan=True) for t, a, b in zip(traced, new, old) if t]).all()
+
+    def _trace(self, arguments: Arguments) -> TracedModel:
+        return trace_model(partial(self.model, *arguments.args, **arguments.kwargs), self.init_loc_fn)
+
+    def _read(self, arguments: Arguments, traced: TracedModel, earlier: DataSet | None) -> DataSet:
+        with at_once(traced.program):
+            reading = read_chain(traced, self.local_sites, earlier.reading if earlier else None)
+        return DataSet(arguments, reading, traced.digest if traced.is_concrete else None)
+
+    def _require_no_arguments(self) -> None:
+        try:
+            inspect.signature(self.model).bind()
+        except TypeError:
+            raise ModelError("This guide has seen no data. Pass the model's arguments after `params`.") from None
+
+    def _by_name(self, arguments: Arguments) -> dict[str, Any]:
+        return inspect.signature(self.model).bind_partial(*arguments.args, **arguments.kwargs).arguments
+
+    def _argument_pairs(self, arguments: Arguments) -> list[tuple[Any, Any]]:
+        assert self.training_arguments is not None
+        given = self._by_name(arguments)
+        return [(given.get(name), old) for name, old in self._by_name(self.training_arguments).items()]
+
+    def _lacks_an_argument(self, arguments: Arguments) -> bool:
+        return any(new is None and old is not None for new, old in self._argument_pairs(arguments))
+
+    def _repeats_training(self, arguments: Arguments, observed_shapes: dict[str, tuple[int, ...]]) -> bool:
+        """Whether the observations are the training data's. Covariates may run on into the future."""
+        assert self.training is not None
+        trained_on = self.training.reading.chain.program.graph.output_shapes.values
+        if any(name not in trained_on or trained_on[name].shape != shape for name, shape in observed_shapes.items()):
+            return False
+
+        def extends(new: Any, old: Any) -> bool:
+            if np.ndim(old) == 0:
+                return True
+            return is_concrete(new) and np.array_equal(np.asarray(new)[: len(old)], old, equal_nan=True)
+
+        pairs = [pair for pair in self._argument_pairs(arguments) if pair[0] is not None]
+        return all(extends(*leaves) for pair in pairs for leaves in zip(*map(jax.tree.leaves, pair)))

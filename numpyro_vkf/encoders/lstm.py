@@ -1,0 +1,33 @@
+"""A plain LSTM. Each weight matrix has its bias as a last row."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def with_bias(inputs: Array) -> Array:
+    return jnp.concatenate([inputs, jnp.ones((*inputs.shape[:-1], 1), inputs.dtype)], -1)
+
+
+def initial_lstm(features: int, hidden_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Input weights (features + 1, 4 hidden) and recurrent weights (hidden, 4 hidden)."""
+    random = np.random.default_rng(0)
+    from_input = random.normal(size=(features + 1, 4 * hidden_size)) / np.sqrt(features + 1)
+    from_input[-1] = 0
+    return from_input, random.normal(size=(hidden_size, 4 * hidden_size)) / np.sqrt(4 * hidden_size)
+
+
+def run_lstm(from_input: Array, from_hidden: Array, inputs: Array, *, reverse: bool = False) -> Array:
+    """Hidden states (time, ..., hidden) for `inputs` (time, ..., features)."""
+
+    def step(state: tuple[Array, Array], drive: Array) -> tuple[tuple[Array, Array], Array]:
+        hidden, cell = state
+        write, keep, show, candidate = jnp.split(drive + jnp.matmul(hidden, from_hidden, precision="highest"), 4, -1)
+        cell = jax.nn.sigmoid(keep) * cell + jax.nn.sigmoid(write) * jnp.tanh(candidate)
+        hidden = jax.nn.sigmoid(show) * jnp.tanh(cell)
+        return (hidden, cell), hidden
+
+    drives = jnp.matmul(with_bias(inputs), from_input, precision="highest")
+    zeros = jnp.zeros((*inputs.shape[1:-1], len(from_hidden)), drives.dtype)
+    return lax.scan(step, (zeros, zeros), drives, reverse=reverse)[1]

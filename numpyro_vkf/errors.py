@@ -1,0 +1,9 @@
+"""The errors that stand in for a wrong posterior. Each message names the cause and the remedy."""
+
+
+class ModelError(ValueError):
+    """The model, or the data given to it, is outside what `AutoVKF` can serve."""
+
+
+class InferenceError(ValueError):
+    """The model was read, but no posterior that can be trusted was found for these data."""

@@ -1,0 +1,1 @@
+"""Linear algebra and Gaussian recursions in pure JAX. Nothing here knows about models."""

@@ -1,0 +1,32 @@
+"""Fixed points that stand in for a standard normal, and a smooth way to bend one."""
+
+from functools import cache
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import ndtri
+from scipy.stats import qmc
+
+
+@cache
+def normal_points(count: int, size: int) -> np.ndarray:
+    """(count, size) evenly spread points in opposite pairs. With count ≥ 2 size, their covariance is exactly I."""
+    half = ndtri(qmc.LatinHypercube(size, scramble=False, seed=0).random(count // 2) / 2 + 0.5)
+    half[:, 1:] *= np.random.default_rng(0).permuted(np.resize([1, -1], half[:, 1:].T.shape), axis=1).T
+    if len(half) >= size:
+        left, _, right = np.linalg.svd(half, full_matrices=False)
+        half = left @ right * np.sqrt(len(half))
+    return np.concatenate([half, -half])
+
+
+def bend(x: Array, log_left: Array, log_right: Array) -> tuple[Array, Array]:
+    """Raise each tail of x to its own power (a two-sided Yeo-Johnson map). Returns the result and its log slope."""
+    power, sign = jnp.exp(jnp.where(x < 0, log_left, log_right)), jnp.where(x < 0, -1.0, 1.0)
+    distance = jnp.log1p(sign * x)
+    return sign * jnp.expm1(power * distance) / power, (power - 1) * distance
+
+
+def unbend(y: Array, log_left: Array, log_right: Array) -> Array:
+    power, sign = jnp.exp(jnp.where(y < 0, log_left, log_right)), jnp.where(y < 0, -1.0, 1.0)
+    return sign * jnp.expm1(jnp.log1p(power * sign * y) / power)

@@ -1,0 +1,92 @@
+"""Moves a model's arrays to and from the grid of (steps, series) that inference works on."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_vkf.gaussian.linalg import matmul, semidefinite_root, triangularise
+
+
+class Axes(NamedTuple):
+    """Which axes of an array run over time and over series. With no time axis it belongs to `first_step` alone."""
+
+    time: int | None
+    first_step: int
+    series: tuple[int, ...] = ()
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Block:
+    """An array of `shape` whose elements sit on the grid along its own axes."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+    grid: tuple[int, int]
+
+    @property
+    def steps(self) -> slice:
+        length = 1 if self.axes.time is None else self.shape[self.axes.time]
+        return slice(self.axes.first_step, self.axes.first_step + length)
+
+    @property
+    def packed_shape(self) -> tuple[int, int, int]:
+        """(its steps, series, elements in each cell)."""
+        length = self.steps.stop - self.steps.start
+        return length, self.grid[1], math.prod(self.shape) // (length * self.grid[1])
+
+    @property
+    def _order(self) -> list[int]:
+        leading = [*([] if self.axes.time is None else [self.axes.time]), *self.axes.series]
+        return leading + [axis for axis in range(len(self.shape)) if axis not in leading]
+
+    def pack(self, x: Array) -> Array:
+        """(*shape, ...) -> (*packed_shape, ...)."""
+        rank = len(self.shape)
+        return x.transpose(*self._order, *range(rank, x.ndim)).reshape(self.packed_shape + x.shape[rank:])
+
+    def unpack(self, x: Array) -> Array:
+        x = x.reshape(tuple(self.shape[axis] for axis in self._order) + x.shape[3:])
+        return x.transpose(*np.argsort(self._order).tolist(), *range(len(self.shape), x.ndim))
+
+    def pad(self, x: Array) -> Array:
+        """From its own steps to all steps."""
+        return jnp.pad(x, [(self.steps.start, self.grid[0] - self.steps.stop)] + [(0, 0)] * (x.ndim - 1))
+
+    def gather(self, cells: Array) -> Array:
+        """Each element's cell: (steps, series, ...) -> (*shape, ...)."""
+        return self.unpack(jnp.broadcast_to(cells[self.steps, :, None], self.packed_shape + cells.shape[2:]))
+
+    def total(self, x: Array) -> Array:
+        """The sum over each cell's elements: (*shape, ...) -> (steps, series, ...)."""
+        return self.pad(self.pack(x).sum(2))
+
+    def rows(self, rows: Array) -> Array:
+        """At most d rows per cell with the same RᵀR as its elements' rows: (*shape, k, d) -> (steps, series, r, d)."""
+        size = rows.shape[-1]
+        rows = self.pack(rows).reshape(*self.packed_shape[:2], -1, size)
+        return self.pad(triangularise(rows) if rows.shape[-2] > size else rows)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scatter:
+    """An array whose elements each name their cell, as ragged data do. Its methods are those of `Block`."""
+
+    cell: Array  # step * series + series index
+    grid: tuple[int, int] = field(metadata={"static": True})
+
+    def gather(self, cells: Array) -> Array:
+        return cells.reshape(-1, *cells.shape[2:])[self.cell]
+
+    def total(self, x: Array) -> Array:
+        trailing = x.shape[self.cell.ndim :]
+        return jnp.zeros((math.prod(self.grid), *trailing), x.dtype).at[self.cell].add(x).reshape(self.grid + trailing)
+
+    def rows(self, rows: Array) -> Array:
+        return semidefinite_root(self.total(matmul(rows.mT, rows)))

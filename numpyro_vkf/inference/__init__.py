@@ -1,0 +1,1 @@
+"""Posteriors for a `Chain`. Nothing here knows about NumPyro's handlers."""

@@ -1,0 +1,119 @@
+"""The guide's distribution over the path given the globals, and draws from it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_vkf.chain import is_curved, is_linear_gaussian
+from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Transition
+from numpyro_vkf.gaussian.linalg import cholesky_pair, matmul, matvec, squared_norm, vecmat
+from numpyro_vkf.gaussian.smoother import Policy, roll_out, smooth
+from numpyro_vkf.inference.expansion import Expansion, Target, expand
+from numpyro_vkf.inference.newton import FROM_NEARBY, Reference, settle
+from numpyro_vkf.inference.rollout import follow
+from numpyro_vkf.misfit import FEATURES, Misfit, NoiseShape
+
+
+class Conditional(NamedTuple):
+    path: Array  # the reference
+    transition: Transition
+    policy: Policy
+    misfit: Misfit | None  # None where the Gaussian is exact
+
+
+def settle_nearby(target: Target, start: Reference) -> Reference:
+    """The reference for `target`, from one for nearby globals. Any reference suits a linear-Gaussian chain."""
+    if is_linear_gaussian(target.chain) or (not target.globals_ and target.extra is None):
+        return start
+    return settle(*lax.stop_gradient((target, start)), FROM_NEARBY)
+
+
+@jax.jit
+def condition(target: Target, reference: Reference) -> Conditional:
+    """One last Newton step. It is differentiable in the globals, so that draws move with them as the posterior does."""
+    expansion = expand(target, reference.path, reference.spreads)
+    factors, misfit = expansion.factors, None
+    if not is_linear_gaussian(target.chain):
+        fixed = lax.stop_gradient((target, expansion, reference))
+        pull = _curvature_pull(*fixed)
+        factors, misfit = factors._replace(gradient=factors.gradient + pull), _misfit(*fixed, pull)
+    return Conditional(reference.path, expansion.transition, smooth(factors, expansion.transition).policy, misfit)
+
+
+def _curvature_pull(target: Target, expansion: Expansion, reference: Reference) -> Array:
+    """What a curved model adds to the expected gradient, from probes √3 sd to either side along each axis."""
+    curved = [name for name, term in target.chain.terms.items() if term.is_curved]
+    if not is_curved(target.chain):
+        return jnp.zeros_like(reference.path)
+    slope, root = smooth(expansion.factors, expansion.transition).future
+
+    def quadratics(path: Array) -> Array:
+        (following, coordinates, _), total = target.evaluate(path), jnp.zeros(())
+        if not target.chain.has_affine_transition:  # all later steps together are one more term, on the next state
+            move = following - expansion.at.following
+            total += jnp.sum(slope * move) - 0.5 * jnp.sum(matvec(root, move) ** 2)
+        for name in curved:
+            fit, move = expansion.quadratics[name], coordinates[name] - expansion.at.coordinates[name]
+            total += jnp.sum(fit.gradient * move) - 0.5 * jnp.sum(matvec(fit.root, move) ** 2)
+        return total
+
+    axes = 3**0.5 * jnp.moveaxis(reference.roots, -1, 0).at[..., : target.chain.constants].set(0)
+    gradients = jax.vmap(jax.grad(quadratics))(reference.path + jnp.concatenate([0 * axes[:1], axes, -axes]))
+    pull = jnp.sum(gradients[1:] - gradients[0], 0) / 6
+    # It is a second-order term: where it is large, or the probes left the model's domain, it is not to be trusted.
+    size = squared_norm(vecmat(pull, reference.roots))[..., None]
+    return jnp.where(jnp.isfinite(size), pull * lax.rsqrt(1 + size), 0.0)
+
+
+def _misfit(target: Target, expansion: Expansion, reference: Reference, pull: Array) -> Misfit:
+    """Share each term's departure from its quadratic among the latent slots whose noise moves it."""
+    chain, roots = target.chain, reference.roots
+    states, (steps, series, size) = chain.states, chain.shape
+    features = jnp.zeros((steps, series, size - states, FEATURES - 2))
+    lean = jnp.zeros((steps, series, size - states, states))
+    for name, spread in reference.spreads.items():
+        if name not in chain.terms:
+            continue
+        place, is_latent = chain.terms[name].placement, chain.terms[name].family.is_latent
+        white = matmul(cholesky_pair(spread)[1], expansion.jacobians[name])
+        share = jnp.clip(matmul(white, place.gather(roots[..., states:])), -1, 1)  # (*elements, k, m)
+        first, second, third, fourth = jnp.moveaxis(expansion.quadratics[name].hermite[..., None], -2, 0)
+        odd = [first * share, third * share, third * share**3, third * jnp.sign(share)]
+        even = [second * share**2, fourth * share**2, fourth * share**4, fourth * share**2 * is_latent]
+        features += place.total(jnp.stack(odd + even, -1).sum(-3))
+        gain = place.gather(jnp.pad(reference.gain, ((1, 0), (0, 0), (0, 0), (0, 0))))
+        from_state = white[..., :states] + matmul(white[..., states:], gain)
+        lean += place.total(matmul(((jnp.abs(third) + jnp.abs(fourth)) * share).mT, from_state))
+
+    roots, own = roots[1:], roots[1:, :, states:, states:]
+    # With no term of its own to follow, a slot leans the way that the state moves it.
+    inherited = roots[..., states:, :states]
+    lean = lean[1:] + 1e-3 * reference.gain * lax.rsqrt(squared_norm(inherited) + squared_norm(own))[..., None]
+    lean_sd = jnp.sqrt(squared_norm(matmul(lean, roots[..., :states, :states])))[..., None]
+    own_share = squared_norm(own) / (squared_norm(own) + squared_norm(inherited))
+    extras = jnp.stack([vecmat(pull[1:], roots[..., states:]), own_share], -1)
+    return Misfit(jnp.concatenate([features[1:], extras], -1), jnp.where(lean_sd > 1e-12, lean / lean_sd, 0.0))
+
+
+def draw_path(target: Target, conditional: Conditional, shape: NoiseShape | None, noise: Array) -> tuple[Array, Array]:
+    """The path for standard normal `noise` (steps, series, d), and its log density for each series.
+
+    Each latent value is a monotone function of its own noise, given the noise before it. So the density is exact
+    however good the factors are.
+    """
+    chain, (reference, transition, policy, misfit) = target.chain, conditional
+    states = chain.states
+    log_density = -0.5 * noise**2 - HALF_LOG_TWO_PI - policy.log_scales()
+    if shape is not None and misfit is not None:
+        centred = policy._replace(first_shift=0 * policy.first_shift, shift=0 * policy.shift)
+        swing = roll_out(transition._replace(defect=0 * transition.defect), policy.gain, centred.offsets(noise))
+        lean = matvec(misfit.lean, lax.stop_gradient(swing[1:, :, :states]))
+        shaped, log_slope = shape.apply(noise[1:, :, states:], lean)
+        noise, log_density = noise.at[1:, :, states:].set(shaped), log_density.at[1:, :, states:].add(-log_slope)
+    offsets = policy.offsets(noise)
+    path = reference + roll_out(transition, policy.gain, offsets)
+    if not chain.has_affine_transition:
+        path, _ = follow(target, reference, policy.gain, offsets, path)
+    return path, jnp.where(chain.latent_slots(), log_density, 0.0).sum((0, 2))

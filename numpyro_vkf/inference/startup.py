@@ -1,0 +1,159 @@
+"""Where training starts: the mode of the globals' marginal posterior, and its curvature there."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+
+from numpyro_vkf.chain import Chain, Globals
+from numpyro_vkf.errors import InferenceError
+from numpyro_vkf.inference.globals import GlobalPosterior
+from numpyro_vkf.inference.marginal import Marginal
+
+_ROUNDS = 12
+_WIDE = 5.0  # a prior sd this large, in unconstrained space, marks a location in raw units
+_APART = 6.0  # sds between two modes
+_RIVAL = 1.5  # nats of posterior mass between two modes that both matter
+
+
+class Start(NamedTuple):
+    posterior: GlobalPosterior
+    params: dict[str, Any]  # the model's own
+
+
+class _Mode(NamedTuple):
+    point: np.ndarray
+    root: np.ndarray  # of the sites' covariance
+    value: float
+    is_converged: bool
+
+    @property
+    def log_mass(self) -> float:
+        return np.linalg.slogdet(self.root)[1] - self.value
+
+    def distance(self, point: np.ndarray) -> float:
+        """The most that any site differs, in its sds."""
+        return np.max(np.abs(point - self.point)[: len(self.root)] / np.linalg.norm(self.root, axis=1))
+
+
+def _descend(marginal: Marginal, point: np.ndarray, root: np.ndarray, tolerance: float = 0.02) -> np.ndarray:
+    """L-BFGS, with the sites moving along the columns of `root`."""
+    first, (size, free) = marginal(point)[0], root.shape
+
+    def unwhiten(x: np.ndarray) -> np.ndarray:
+        return point + np.concatenate([root @ x[:free], 0.1 * x[free:]])
+
+    def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+        value, slope = marginal(unwhiten(x))
+        # SciPy's line search cannot back away from infinity.
+        return min(value - first, 1e3 + abs(first)), np.concatenate([root.T @ slope[:size], 0.1 * slope[size:]])
+
+    if not np.isfinite(first):
+        return point
+    start, options = np.zeros(len(point) - size + free), {"maxiter": 60, "maxls": 12, "gtol": tolerance, "ftol": 1e-7}
+    return unwhiten(scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x)
+
+
+def _curvature(marginal: Marginal, point: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """The Hessian in whitened coordinates, from gradients half an sd to either side."""
+    size = len(root)
+
+    def column(direction: np.ndarray) -> np.ndarray:
+        for reach in 0.5 * 0.1 ** np.arange(6):
+            step = reach * np.pad(direction, (0, len(point) - size))
+            (above, ahead), (below, behind) = marginal(point + step), marginal(point - step)
+            if np.isfinite(above + below):
+                return root.T @ (ahead - behind)[:size] / (2 * reach)
+        return 1e4 * np.linalg.solve(root, direction)
+
+    hessian = np.array([column(direction) for direction in root.T]).reshape(size, size)
+    return (hessian + hessian.T) / 2
+
+
+def _leave_saddle(marginal: Marginal, point: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    """A loading whose prior is centred on zero starts where the gradient vanishes."""
+    step = np.pad(direction, (0, len(point) - len(direction)))
+    return min([point, point + step, point - step], key=lambda trial: marginal(trial)[0])
+
+
+def _polish(marginal: Marginal, point: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """A Newton step, judged by gradients: with large counts, rounding hides the last gains from a line search."""
+    size, (value, slope) = len(root), marginal(point)
+    trial = point - np.pad(root @ root.T @ slope[:size], (0, len(point) - size))
+    new_value, new_slope = marginal(trial)
+    is_flatter = np.linalg.norm(root.T @ new_slope[:size]) < 0.5 * np.linalg.norm(root.T @ slope[:size])
+    return trial if is_flatter and new_value < value + 30 else point
+
+
+def _climb(marginal: Marginal, point: np.ndarray, root: np.ndarray) -> _Mode:
+    """Alternate descent and whitening until neither changes much."""
+    for _ in range(_ROUNDS):
+        before = marginal.lowest
+        point = _descend(marginal, point, root)
+        values, vectors = np.linalg.eigh(_curvature(marginal, point, root))
+        widths = np.maximum(np.abs(values), 1e-2) ** -0.5
+        root = root @ vectors * widths
+        point = _leave_saddle(marginal, point, root[:, 0]) if (values < 0).any() else _polish(marginal, point, root)
+        if is_improving := before - marginal.lowest > 1:
+            marginal.search_again(point)
+        elif (np.abs(np.log(widths)) < 0.75).all():
+            break
+    return _Mode(point, root, marginal(point)[0], not is_improving)
+
+
+def _other_starts(marginal: Marginal) -> Iterator[tuple[Marginal, np.ndarray, np.ndarray]]:
+    """Rough optima from elsewhere in the prior, each with a whitening.
+
+    Locations move first: while a mean is hundreds of sds off, a unit root or a huge variance explains the data.
+    """
+    sd = marginal.prior_sd()
+    is_wide = sd > _WIDE
+    root = np.diag(np.where(is_wide, 0.03 * sd, 0.1))
+    scatter = np.where(is_wide, 0.0, sd * np.random.default_rng(0).choice([-1.0, 1.0], len(sd)))
+    for sign in (0, 1, -1) if is_wide.any() else (1, -1):
+        fork, point = marginal.fork(), marginal.start + np.pad(sign * scatter, (0, len(marginal.start) - len(sd)))
+        if is_wide.any():
+            point = _descend(fork, point, root[:, is_wide])
+        yield fork, _descend(fork, point, root, tolerance=0.05), root
+
+
+def fit_start(chain: Chain, sites: Globals, params: Globals, transforms: Mapping[str, Any], fixed: Globals) -> Start:
+    """The best mode from several starts. `params` are fitted too, within `transforms`."""
+    marginal = Marginal(chain, sites, params, transforms, fixed)
+    size = sum(np.size(value) for value in sites.values())
+    remedy = "pass plausible values with `AutoVKF(model, init_loc_fn=init_to_value(values=...))`"
+    if not np.isfinite(marginal(marginal.start)[0]):
+        raise InferenceError(
+            f"The model's density or its gradient is not finite where {list(sites | params)} start, at their priors' "
+            f"centres. Check for covariates that overflow an exponential, or {remedy}."
+        )
+    untouched = marginal.fork()
+    modes = [_climb(marginal, marginal.start, 0.1 * np.eye(size))]
+    for fork, point, root in _other_starts(untouched) if size else ():
+        gain = min(mode.value for mode in modes) - fork.lowest
+        if gain > 0.5 or (gain > -5 and all(mode.distance(point) > 3 for mode in modes)):
+            modes.append(_climb(fork, point, root))
+    # A network's weights go on improving, and SVI carries on with them.
+    modes = sorted((mode for mode in modes if mode.is_converged or params), key=lambda mode: -mode.log_mass)
+    if not modes:
+        raise InferenceError(
+            f"No mode was found for the posterior of {list(sites)}: it may be improper, or the model may fit the data "
+            f"exactly. Tighten the priors, or {remedy}."
+        )
+    best = modes[0]
+    for rival in () if params else modes[1:]:
+        is_mirror_image = (
+            abs(rival.value - best.value) < 0.02
+        )  # such as a factor and its loadings with both signs flipped
+        is_apart = min(best.distance(rival.point), rival.distance(best.point)) > _APART
+        if is_apart and not is_mirror_image and rival.log_mass > best.log_mass - _RIVAL:
+            raise InferenceError(
+                f"The posterior of {list(sites)} has several modes of similar weight, and the guide can hold only "
+                "one. Choose between them with tighter priors, or use NUTS with several chains."
+            )
+    upper = np.linalg.qr(best.root.T).R
+    parts = best.point[:size], upper.T * np.sign(np.diag(upper)), np.zeros((size, 2))
+    fitted = marginal.named(best.point)
+    return Start(GlobalPosterior(*map(jnp.asarray, parts)), {name: fitted[name] for name in params})

@@ -1,0 +1,89 @@
+"""The Gaussian filter of a chain, given the globals.
+
+A sweep fits every step's terms over that step's own filtered pair, all at once, and then runs a linear filter. At the
+fixed point each step has the best Gaussian given its prediction. No step reads a later one.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_vkf.gaussian.factors import Regression, multiply
+from numpyro_vkf.gaussian.filter import Pairs, filter_pairs
+from numpyro_vkf.gaussian.linalg import matvec
+from numpyro_vkf.inference.expansion import Spreads, Target, expand, first_spreads, next_spreads, squared_sds
+
+_TOLERANCE = 0.01  # in posterior sds
+_PATIENCE = 60  # sweeps that one step may take once all before it have settled
+_LONGEST_MOVE = 1.5  # of a log rate, a log scale or a logit in one sweep
+
+
+class Sweeps(NamedTuple):
+    pairs: Pairs  # with the means on the path's own scale
+    path: Array  # where the last sweep expanded each step
+    spreads: Spreads
+    change: Array  # (steps, series): what the last sweep still asked for, in posterior sds
+
+
+class _Progress(NamedTuple):
+    last_step: Array  # (steps, series, d)
+    length: Array  # (steps, series): the share of its step that each cell takes
+    waited: Array  # (steps, series): sweeps since all earlier steps settled
+    is_settled: Array  # (steps, series)
+
+
+@jax.jit
+def run_filter(target: Target, prior_path: Array, pin: Regression | None = None) -> Sweeps:
+    """`pin` is a further factor, with which a search chooses where the filter starts."""
+    chain, grid = target.chain, prior_path.shape[:2]
+    prior_spreads = first_spreads(target, prior_path)
+
+    def by_cell(condition: Array, then: Spreads, otherwise: Spreads) -> Spreads:
+        conditions = {name: chain.terms[name].placement.gather(condition)[..., None, None] for name in then}
+        return jax.tree.map(jnp.where, conditions, then, otherwise)
+
+    def sweep(state: tuple[Sweeps, _Progress]) -> tuple[Sweeps, _Progress]:
+        (_, path, spreads, _), progress = state
+        expansion = expand(target, path, spreads)
+        factors = expansion.factors if pin is None else multiply([expansion.factors, pin.around(path)])
+        pairs = filter_pairs(factors, expansion.transition)
+        step = pairs.mean
+        moved_spreads, distance = next_spreads(chain, expansion, spreads, pairs.root)
+        change = jnp.sqrt(squared_sds(step, path, pairs.root) + 0.25 * distance)
+
+        # A cell whose step turns back is overshooting.
+        variance = jnp.sum(pairs.root**2, -1)
+        turns_back = jnp.where(variance > 0, step * progress.last_step / variance, 0.0).sum(-1) < 0
+        length = jnp.where(
+            turns_back, jnp.maximum(0.5 * progress.length, 0.05), jnp.minimum(1.3 * progress.length, 1.0)
+        )
+        reach = jnp.zeros(grid)
+        for name in spreads:
+            term = chain.terms[name]
+            move = matvec(expansion.jacobians[name], term.placement.gather(step))
+            reach += term.placement.total(jnp.where(jnp.array(term.family.is_residual), 0.0, move**4).sum(-1))
+        taken = jnp.minimum(length, _LONGEST_MOVE / reach**0.25)
+
+        is_next = jnp.pad(progress.is_settled[:-1], ((1, 0), (0, 0)), constant_values=True)
+        waited = progress.waited + is_next
+        is_done = progress.is_settled | (change < _TOLERANCE) | (waited > _PATIENCE)
+        is_lost = ~jnp.isfinite(change)  # expanded too far from where the filter is: begin again
+        is_settled = jnp.cumsum(~is_done, 0) == 0
+        is_settled |= jnp.cumsum(is_lost & (waited > _PATIENCE), 0) > 0  # nothing after this can be mended
+
+        moved = jnp.where(is_lost[..., None], prior_path, path + taken[..., None] * step)
+        result = Sweeps(
+            pairs._replace(mean=path + step),
+            jnp.where(is_settled[..., None], path, moved),
+            by_cell(is_settled, spreads, by_cell(is_lost, prior_spreads, moved_spreads)),
+            change,
+        )
+        return result, _Progress(jnp.nan_to_num(step), length, waited, is_settled)
+
+    zeros = jnp.zeros(grid)
+    pairs = Pairs(prior_path, jnp.zeros((*prior_path.shape, prior_path.shape[-1])), zeros)
+    progress = _Progress(jnp.zeros_like(prior_path), zeros + 1, zeros, zeros > 0)
+    start = Sweeps(pairs, prior_path, prior_spreads, zeros), progress
+    return lax.while_loop(lambda state: ~state[1].is_settled.all(), sweep, start)[0]

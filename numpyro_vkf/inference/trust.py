@@ -1,0 +1,143 @@
+"""Checks, once per data set, that the posterior that was found can be trusted. Raises if not."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_vkf.chain import Chain, is_curved
+from numpyro_vkf.eager import jit_once, require
+from numpyro_vkf.errors import InferenceError
+from numpyro_vkf.gaussian.factors import multiply
+from numpyro_vkf.gaussian.linalg import matmul, matvec, squared_norm
+from numpyro_vkf.gaussian.smoother import pair_roots, roll_out, smooth
+from numpyro_vkf.inference.conditional import Conditional, draw_path
+from numpyro_vkf.inference.expansion import Expansion, Target, expand
+from numpyro_vkf.inference.newton import Reference
+from numpyro_vkf.inference.search import Found
+
+_LARGEST_ROUNDING = 0.06  # one unit in the last place, in sds: noise of 2e-6 times the state, in float32
+_LARGEST_DRIFT = 0.05  # in posterior sds
+_LARGEST_FUNNEL = 0.25  # log of an sd ratio, which `_funnel` overstates about twofold
+_LARGEST_SHORTFALL, _TRIAL_DRAWS = 0.25, 8
+_LARGEST_CHANGE = 0.1
+_LARGEST_DISAGREEMENT = 0.3
+
+
+class Doubts(NamedTuple):
+    rounding: dict[str, Array]  # by term: the RMS spacing of floats, in units of its noise or of its posterior sd
+    drift: Array  # between the guide's states and those that the model recomputes, in posterior sds
+    funnel: dict[str, Array]  # by latent term: the log of how much too narrow its uncertain scale makes the path
+    shortfall: Array  # (series,): nats per step by which real draws fit a curved model worse than its expansion
+    change: Array  # (series,)
+    disagreement: Array  # (series,)
+
+
+@jit_once
+def _measure(target: Target, found: Found) -> Doubts:
+    chain, best = target.chain, found.best
+    expansion = expand(target, best.path, best.spreads)
+    replayed = target.evaluate(chain.replay(target.globals_, best.path))
+    eps, rounding, drift = jnp.finfo(best.path.dtype).eps, {}, jnp.zeros(())
+    for name, term in chain.terms.items():
+        jacobian, density, place = expansion.jacobians[name], expansion.at.densities[name], term.placement
+        counts = term.family.weight(density)[..., None] > 0
+        sd = jnp.sqrt(squared_norm(matmul(jacobian, place.gather(best.roots))))
+        stiffness = jnp.sqrt(squared_norm(expansion.quadratics[name].root.mT))
+        magnitude = jnp.abs(jacobian * place.gather(best.path)[..., None, :]).max(-1)
+        spacing = eps * jnp.maximum(magnitude, term.family.magnitude(density)[..., None]) * stiffness
+        rounding[name] = jnp.sqrt(jnp.sum(jnp.where(counts, spacing, 0.0) ** 2) / jnp.maximum(counts.sum(), 1))
+        gap = jnp.abs(replayed.coordinates[name] - expansion.at.coordinates[name]) / jnp.maximum(sd, 0.1 / stiffness)
+        drift = jnp.maximum(drift, jnp.sqrt(jnp.mean(jnp.where(counts & (stiffness > 0), gap, 0.0) ** 2)))
+    scaled = [name for name, term in chain.terms.items() if term.family.is_latent and any(term.family.is_scale)]
+    funnel = {name: _funnel(chain, expansion, best.roots, name) for name in scaled}
+    shortfall = _shortfall(target, expansion, best) if is_curved(chain) else jnp.zeros_like(best.change)
+    return Doubts(rounding, drift, funnel, shortfall, best.change, found.disagreement)
+
+
+def _shortfall(target: Target, expansion: Expansion, best: Reference) -> Array:
+    chain, (policy, _, _) = target.chain, smooth(expansion.factors, expansion.transition)
+    conditional = Conditional(best.path, expansion.transition, policy, None)
+
+    def surprise(noise: Array) -> Array:
+        linear = roll_out(expansion.transition, policy.gain, policy.offsets(noise))
+        at, total = target.evaluate(draw_path(target, conditional, None, noise)[0]), jnp.zeros(chain.shape[:2])
+        for name, term in chain.terms.items():
+            planned = expansion.at.coordinates[name] + matvec(expansion.jacobians[name], term.placement.gather(linear))
+            planned, real = (term.family.log_density(at.densities[name], x) for x in (planned, at.coordinates[name]))
+            total += term.placement.total(planned - real)
+        return total.mean(0)
+
+    return jax.lax.map(surprise, jax.random.normal(jax.random.key(0), (_TRIAL_DRAWS, *chain.shape))).mean(0)
+
+
+def _funnel(chain: Chain, expansion: Expansion, roots: Array, name: str) -> Array:
+    """A Gaussian takes every step as evidence on its scale, even a step that the data do not pin down.
+
+    Discount that evidence by the share of the step that is only prior, and see how much the posterior widens.
+    """
+    term, jacobian = chain.terms[name], expansion.jacobians[name]
+    root, is_scale = expansion.quadratics[name].root, jnp.array(term.family.is_scale)
+    as_prior = squared_norm(root.mT) * squared_norm(matmul(jacobian, term.placement.gather(roots)))
+    known = 1 - jnp.where(jnp.array(term.family.is_residual), as_prior, 0.0).max(-1).clip(max=1)
+    discounted = matmul(root * jnp.where(is_scale, known[..., None], 1.0)[..., None, :], jacobian)
+    parts = expansion.parts | {name: expansion.parts[name]._replace(rows=term.placement.rows(discounted))}
+    wider = pair_roots(expansion.transition, smooth(multiply(list(parts.values())), expansion.transition).policy)
+    ratio = jnp.where(squared_norm(roots) > 0, squared_norm(wider) / squared_norm(roots), 1.0)
+    return 0.5 * jnp.log(ratio).mean(0).max()
+
+
+def _raise_for(doubts: Doubts, sites: str, is_float32: bool) -> None:
+    more_precision = ", or use float64 with `numpyro.enable_x64()`" if is_float32 else ""
+
+    def where(values: Array) -> str:
+        return f" in series {int(np.argmax(np.nan_to_num(values, nan=np.inf)))}" if len(values) > 1 else ""
+
+    for name, rounding in doubts.rounding.items():
+        if rounding > _LARGEST_ROUNDING:
+            raise InferenceError(
+                f"The noise of site '{name}' is too small for {'float32' if is_float32 else 'float64'} at the "
+                f"state's magnitude: neighbouring numbers lie {rounding:.2g} sd apart. Centre the data and the "
+                f"state near zero{more_precision}."
+            )
+    if not np.max(doubts.change) < _LARGEST_CHANGE:
+        raise InferenceError(
+            f"The search for the posterior of {sites} did not converge{where(doubts.change)}. The model may be "
+            "unstable at the current values of its globals, or its posterior far from any Gaussian. Check the priors "
+            f"against the data, pass plausible globals with `init_loc_fn=init_to_value(values=...)`{more_precision}; "
+            "failing that, use NUTS."
+        )
+    if not doubts.drift < _LARGEST_DRIFT:
+        raise InferenceError(
+            f"The states that the model rebuilds from {sites} drift by {doubts.drift:.2g} posterior sd through "
+            "rounding alone, as the dynamics are unstable or the observations very precise. Sample the state "
+            f"itself instead of its innovations (the centred form){more_precision}."
+        )
+    if np.max(doubts.disagreement) > _LARGEST_DISAGREEMENT:
+        raise InferenceError(
+            f"The posterior of {sites} has several modes of similar weight{where(doubts.disagreement)}: searches "
+            "from different starts disagree, and the guide can hold only one. Break the symmetry with a tighter "
+            "prior on the initial state or a constraint on a sign, or use a particle method."
+        )
+    for name, funnel in doubts.funnel.items():
+        if funnel > _LARGEST_FUNNEL:
+            raise InferenceError(
+                f"The noise scale of latent site '{name}' moves with the state, and the data leave its steps too "
+                "uncertain to tell that scale, so the guide's sds would be too small. "
+                "Make that scale a global, or keep the changing scale for the observations only; or use NUTS."
+            )
+    if not np.max(np.abs(doubts.shortfall)) < _LARGEST_SHORTFALL:
+        raise InferenceError(
+            f"The model is too far from linear over the posterior of {sites}{where(doubts.shortfall)} for the guide "
+            "to follow, as when latent values multiply each other. Write a scale mixture as one heavy-tailed site, "
+            "such as `dist.StudentT`; otherwise use NUTS."
+        )
+
+
+def require_trust(target: Target, found: Found) -> None:
+    doubts = _measure(target, found)
+    sites = ", ".join(f"'{name}'" for name, term in target.chain.terms.items() if term.family.is_latent)
+    is_float32 = found.best.path.dtype == jnp.float32
+    require(lambda doubts: _raise_for(doubts, sites, is_float32), doubts)

@@ -1,0 +1,39 @@
+"""What the best Gaussian misses at each step, and the change of noise with which an encoder makes up for it."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_vkf.gaussian.points import bend
+
+FEATURES, BASIS = 10, 3
+
+
+class Misfit(NamedTuple):
+    """For each latent slot of each step. All of it is in posterior sds, so it carries over to any series."""
+
+    features: Array  # (time, series, m, FEATURES)
+    lean: Array  # (time, series, m, n): maps the previous state to how far it has pushed the step's terms, in sds
+
+    @property
+    def size(self) -> Array:
+        """How far from quadratic the slot's terms are: (time, series, m). Zero where they are linear-Gaussian."""
+        return jnp.sqrt(jnp.sum(self.features[..., jnp.array([1, 5, 8])] ** 2, -1))
+
+
+class NoiseShape(NamedTuple):
+    """The shift, log scale and two log tail powers of each slot's noise, each a combination of `BASIS` functions."""
+
+    coefficients: Array  # (time, series, m, 4, BASIS); zeros leave the noise standard normal
+
+    def apply(self, noise: Array, lean: Array) -> tuple[Array, Array]:
+        """The reshaped noise and its log slope."""
+        lean = 3 * jnp.tanh(lean / 3)
+        basis = jnp.stack([jnp.ones_like(lean), lean, (lean**2 - 0.85) / 2], -1)
+        shift, log_scale, skew, tail = jnp.moveaxis(jnp.sum(self.coefficients * basis[..., None, :], -1), -1, 0)
+        left, right = 1.5 * jnp.tanh(tail - skew), 1.5 * jnp.tanh(tail + skew)
+        # These terms keep the mean and the variance to first order, so each coefficient does one thing.
+        shift, log_scale = shift - 0.2 * (right - left), jnp.tanh(log_scale) - 0.22 * (left + right)
+        bent, log_slope = bend(noise, left, right)
+        return shift + jnp.exp(log_scale) * bent, log_scale + log_slope

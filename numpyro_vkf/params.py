@@ -1,0 +1,100 @@
+"""How what a guide learns is named in SVI's `params`, and the values that training starts from."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import biject_to
+
+from numpyro_vkf.datasets import DataSet
+from numpyro_vkf.eager import at_once, is_concrete
+from numpyro_vkf.encoders.base import Encoder, Scales
+from numpyro_vkf.errors import InferenceError, ModelError
+from numpyro_vkf.inference.expansion import Target
+from numpyro_vkf.inference.globals import GlobalPosterior, trainable
+from numpyro_vkf.inference.likelihood import observed_rows, observed_slots
+from numpyro_vkf.inference.posterior import Learned, Posterior
+from numpyro_vkf.inference.startup import fit_start
+from numpyro_vkf.reading.model import Reading
+
+
+def _global_sites(reading: Reading) -> dict[str, Any]:
+    return {name: value for name, value in reading.start.items() if reading.survey.sites[name].kind == "latent"}
+
+
+def _global_names(reading: Reading, prefix: str) -> list[str]:
+    return [f"{prefix}_{field}" for field in GlobalPosterior._fields] if _global_sites(reading) else []
+
+
+def param_names(reading: Reading, encoder: Encoder, prefix: str) -> list[str]:
+    own = _global_names(reading, prefix) + [f"{prefix}_{name}" for name in encoder.weight_names]
+    return own + reading.survey.named("param")
+
+
+def _posterior(data: DataSet, encoder: Encoder, learned: Learned) -> Posterior:
+    chain, shapes = data.reading.chain, {name: np.shape(value) for name, value in _global_sites(data.reading).items()}
+    size, trained = sum(map(math.prod, shapes.values())), 0 if learned.globals_ is None else len(learned.globals_.loc)
+    if size != trained:
+        raise ModelError(
+            f"The global sites of these data, {shapes}, hold {size} numbers, but `params` were trained with {trained}. "
+            "Globals keep their training posterior, so their shapes cannot change. Sample what belongs to one series "
+            "inside the series' plate, or train on these data."
+        )
+    inputs = encoder.inputs(chain, *data.arguments)
+    slots = None if inputs is None else observed_slots(Target(chain, data.reading.start))
+    return Posterior(chain, learned, inputs, slots, encoder, tuple(shapes.items()))
+
+
+def posterior_from(data: DataSet, params: Mapping[str, Any], encoder: Encoder, prefix: str) -> Posterior:
+    if missing := [name for name in param_names(data.reading, encoder, prefix) if params.get(name) is None]:
+        raise ModelError(
+            f"`params` lack {missing}. Pass the `params` that SVI returned for a guide with the same model, encoder "
+            "and prefix."
+        )
+    if is_concrete(params) and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
+        raise InferenceError(
+            "`params` hold NaN: training diverged. Lower the learning rate, or pass `stable_update=True`."
+        )
+    globals_ = [params[name] for name in _global_names(data.reading, prefix)]
+    learned = Learned(
+        GlobalPosterior(*globals_) if globals_ else None,
+        {name: params[name] for name in data.reading.survey.named("param")},
+        {name: params[f"{prefix}_{name}"] for name in encoder.weight_names},
+    )
+    with at_once((data.reading.chain, data.arguments)):
+        return _posterior(data, encoder, learned)
+
+
+def starting_params(
+    data: DataSet, given: Mapping[str, Any], encoder: Encoder, prefix: str
+) -> dict[str, tuple[Any, Mapping[str, Any]]]:
+    """Each param's starting value and its options for `numpyro.param`. What is not in `given` is fitted."""
+    reading = data.reading
+    options = {name: reading.survey.sites[name].options for name in reading.survey.named("param")}
+    fixed = {name: given[name] for name in options if given[name] is not None}
+    found = [given[name] for name in _global_names(reading, prefix)]
+    globals_ = GlobalPosterior(*found) if found else None
+    if any(value is None for value in found) or len(fixed) < len(options):
+        free = {name: reading.start[name] for name in options if name not in fixed}
+        transforms = {name: biject_to(options[name].get("constraint", constraints.real)) for name in free}
+        fitted, params = fit_start(reading.chain, _global_sites(reading), free, transforms, fixed)
+        fixed |= params
+        globals_ = fitted if any(value is None for value in found) else globals_
+
+    own = {} if globals_ is None else trainable(globals_)
+    posterior = _posterior(data, encoder, Learned(globals_, fixed, {}))
+    target = Target(posterior.chain, posterior.named(posterior.centre))
+    start = data.checked_start(target)
+    scales = None
+    if posterior.inputs is not None:
+        sd = np.zeros(0) if globals_ is None else globals_.sd
+        scales = Scales(
+            *jax.device_get((posterior.inputs, posterior.centre, sd, start.path, observed_rows(target, start)))
+        )
+    weights = {name: given[f"{prefix}_{name}"] for name in encoder.weight_names}
+    own |= encoder.initial_weights(scales, None if any(value is None for value in weights.values()) else weights)
+    own_params = {f"{prefix}_{name}": (value, {"constraint": constraint}) for name, (value, constraint) in own.items()}
+    return own_params | {name: (fixed[name], options[name]) for name in options}

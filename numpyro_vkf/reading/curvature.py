@@ -1,0 +1,70 @@
+"""Finds which parts of a chain are affine in the path, so that inference can skip what they do not need."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_vkf.chain import Globals
+from numpyro_vkf.eager import jit_once
+from numpyro_vkf.errors import ModelError
+from numpyro_vkf.grid import Block
+from numpyro_vkf.reading.influence import scramble
+from numpyro_vkf.reading.program import affine_outputs
+from numpyro_vkf.reading.traced_chain import TracedChain
+
+
+def classify(chain: TracedChain, globals_: Globals, roles: Mapping[str, str]) -> TracedChain:
+    """`chain` with its flags set. Refuses a per-series site that is not a plain shift."""
+    path = jax.ShapeDtypeStruct(chain.shape, jnp.result_type(float))
+    transition, affine = affine_outputs(lambda path: chain.evaluate(globals_, path)[:2], path)
+    curved = dict.fromkeys(affine, False)
+    if not (transition and all(affine.values())):
+        # Affine maps can hide from the proof, as a log rate does behind log(exp(x)).
+        curved, is_shift = jax.device_get(_measure(chain, globals_))
+        for slots in chain.structure.latents:
+            if roles[slots.name] == "series" and not is_shift[slots.cells[2]].all():
+                _refuse_per_series(slots.name)
+    terms = {
+        name: dataclasses.replace(term, is_affine=affine[name], is_curved=bool(curved[name]) and not affine[name])
+        for name, term in chain.terms.items()
+    }
+    return dataclasses.replace(chain, terms=terms, structure=chain.structure._replace(has_affine_transition=transition))
+
+
+def _refuse_per_series(name: str) -> None:
+    raise ModelError(
+        f"Per-series site '{name}' acts as a scale or a coefficient of the state, and AutoVKF infers per-series "
+        "sites only where they shift a mean, a log rate or a logit. Share it among the series, or declare it outside "
+        "the plate (and local_sites) with `.expand([n]).to_event(1)`: it is then a global, for these series alone."
+    )
+
+
+@jit_once
+def _measure(chain: TracedChain, globals_: Globals) -> tuple[dict[str, Array], Array]:
+    """Whether each term's slopes differ between distant paths, and whether each per-series slot is a plain shift."""
+    centre, slots = chain.prior_path(globals_), chain.constants
+    moves = jnp.stack([scramble(centre, seed) - 0.5 for seed in (3, 4)]) * jnp.array([0.2, 4.0])[:, None, None, None]
+    directions = jnp.concatenate([scramble(centre, 5)[:1, :1] + 0.5, jnp.eye(slots, chain.shape[2])[:, None]])
+
+    def slope(path: Array, direction: Array) -> tuple[Array, dict[str, Array]]:
+        direction = jnp.broadcast_to(direction, path.shape)
+        return jax.jvp(lambda path: chain.evaluate(globals_, path)[:2], (path,), (direction,))[1]
+
+    def differ(slopes: Array) -> Array:
+        near, far = slopes.reshape(2, len(directions), -1)
+        return ~(jnp.abs(far - near) <= 3e-3 * jnp.abs(near).max(-1, keepdims=True)).all(-1)
+
+    following, terms = jax.vmap(jax.vmap(slope, (None, 0)), (0, None))(centre + moves, directions)
+    is_shift = ~differ(following)[1:]
+    for name, term in chain.terms.items():
+        if isinstance(term.placement, Block) and term.placement.axes.time is None and term.family.is_latent:
+            continue  # the prior of a per-series or initial site, which may be anything
+        is_shift &= ~differ(terms[name])[1:]
+        if any(term.family.is_residual):  # a scale could then trade against the path that it measures
+            moves_a_scale = (terms[name][0, 1:] != 0) & jnp.array(term.family.is_scale)
+            is_shift &= ~moves_a_scale.any(range(1, moves_a_scale.ndim))
+    # A term with no slope at either path is clipped there, and curved somewhere else.
+    return {name: differ(slopes)[0] | (slopes[:, 0] == 0).all() for name, slopes in terms.items()}, is_shift

@@ -1,0 +1,194 @@
+"""Finds the structure of a traced model, and builds its `Chain`."""
+
+import dataclasses
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_vkf.chain import Term
+from numpyro_vkf.eager import jit_once
+from numpyro_vkf.errors import ModelError
+from numpyro_vkf.grid import Block, Scatter
+from numpyro_vkf.reading import refusals
+from numpyro_vkf.reading.curvature import classify
+from numpyro_vkf.reading.influence import Probe, Reach, scramble
+from numpyro_vkf.reading.labels import label_outputs
+from numpyro_vkf.reading.layout import Layout, chain_carries, find_layout
+from numpyro_vkf.reading.program import Program, trace
+from numpyro_vkf.reading.sites import KEY, Survey, run_model
+from numpyro_vkf.reading.traced_chain import Slots, Structure, TracedChain
+from numpyro_vkf.reading.tracing import TracedModel
+
+
+class Reading(NamedTuple):
+    chain: TracedChain
+    layout: Layout
+    survey: Survey
+    roles: dict[str, str]  # of every latent site, in the model's order
+    start: dict[str, Any]  # the global sites, unconstrained, and the model's params
+
+    @property
+    def series_shape(self) -> tuple[int, ...]:
+        return tuple(self.survey.plates[plate] for plate in self.layout.series_plates)
+
+    @property
+    def observed_rows(self) -> range:
+        before, after = self.layout.unobserved_rows
+        return range(before, self.chain.shape[0] - after)
+
+    def observations(self) -> dict[str, np.ndarray]:
+        """The data of each observed site, with NaN where they are masked."""
+        names, chain = self.survey.named("observed"), self.chain
+        inputs = chain.inputs(self.start, jnp.zeros(chain.shape))
+        pairs = chain.program.run(inputs, lambda out: {name: (out.values[name], out.masks[name]) for name in names})
+        return {
+            name: np.asarray(value) if mask.all() else np.where(mask, value, np.nan)
+            for name, (value, mask) in pairs.items()
+            if value.size  # a `numpyro.factor` has none
+        }
+
+
+@jit_once
+def _starting_values(start: Program) -> dict[str, Any]:
+    return start.run({}, lambda outputs: outputs) | {KEY: jnp.zeros(2, jnp.uint32)}
+
+
+@jit_once
+def _move_off_centre(probe: Probe) -> Probe:
+    """At the priors' centres many derivatives are zero by accident, as when a coefficient is."""
+    histories = probe.program.histories(probe.fixed | probe.latents, list(probe.previous))
+
+    def nudge(value: Array, random: Array) -> Array:
+        return jnp.nan_to_num(value, posinf=1.0, neginf=-1.0) + 1e-3 * (1 + random)
+
+    params = {name: value for name, value in probe.fixed.items() if name != KEY}
+    point = probe.latents, histories, params
+    latents, previous, params = jax.tree.map(nudge, point, scramble(point, 2))
+    return dataclasses.replace(probe, latents=latents, previous=previous, fixed=probe.fixed | params)
+
+
+def read_chain(traced: TracedModel, local_sites: Collection[str], earlier: Reading | None) -> Reading:
+    """Sites that were global in an `earlier` reading stay so. Data that are tracers take its whole layout."""
+    survey, graph = traced.survey, traced.program.graph
+    refusals.check_sites(survey, local_sites)
+    start = _starting_values(traced.start)
+    latents = {name: start[name] for name in survey.named("latent") if name not in survey.predicted}
+    carries = chain_carries(survey, graph.carries, latents)
+    deterministic = [
+        name
+        for name in survey.named("deterministic")
+        if isinstance(shape := graph.output_shapes.values[name], jax.ShapeDtypeStruct)
+        and shape.dtype.kind == "f"
+        and KEY not in graph.output_sources.values[name]
+    ]
+    fixed = {name: value for name, value in start.items() if name not in latents}
+    families = tuple(traced.families(latents).items())
+    previous: dict[str, Any] = dict.fromkeys((carry.name for carry in carries), 0.0)
+    probe = _move_off_centre(Probe(traced.program, fixed, latents, previous, families, tuple(deterministic)))
+
+    if traced.is_concrete:
+        refusals.check_data(traced.program, start, survey)
+        known_globals = [name for name, role in earlier.layout.roles.items() if role == "global"] if earlier else []
+        layout, steps, members = find_layout(probe, survey, carries, local_sites, known_globals)
+    elif earlier is None:
+        raise ModelError(
+            "AutoVKF must see real data before it is given tracers. Call `svi.init`, `svi.run` or the guide's method "
+            "once outside `jax.jit`, or close over the data instead of passing them to the jitted function."
+        )
+    else:
+        # Outside a scan, the data may say which step an observation belongs to.
+        layout, sites = earlier.layout, survey.sites
+        loose = [name for name in layout.term_axes if sites[name].kind == "observed" and not sites[name].is_scanned]
+        layout = layout._replace(term_axes=layout.term_axes | dict.fromkeys(loose))
+        steps, members = label_outputs(probe, layout.axes, layout.roles, len(layout.series_plates))
+
+    global_names = [name for name in latents if layout.roles[name] == "global"] + survey.named("param")
+    globals_ = {name: start[name] for name in global_names}
+    chain = _build_chain(traced, layout, probe, steps, members, globals_)
+    refusals.check_structure(chain, layout, survey, graph, globals_)
+    if traced.is_concrete or earlier is None:
+        chain = classify(chain, {name: (probe.fixed | probe.latents)[name] for name in globals_}, layout.roles)
+        refusals.check_masks(chain, globals_, survey)
+        if earlier is not None:
+            refusals.check_supports(chain, earlier.chain, globals_, survey)
+    else:
+        chain = _with_curvature_of(chain, earlier.chain)
+    return Reading(chain, layout, survey, _all_roles(traced, layout), globals_)
+
+
+def _all_roles(traced: TracedModel, layout: Layout) -> dict[str, str]:
+    paths = {name for name, role in layout.roles.items() if role == "path"}
+
+    def role_of_predicted(name: str) -> str:
+        follows_the_path = traced.program.graph.output_sources.values[name] & paths
+        return "path" if follows_the_path or traced.survey.sites[name].is_scanned else "global"
+
+    return {name: layout.roles.get(name) or role_of_predicted(name) for name in traced.survey.named("latent")}
+
+
+def _with_curvature_of(chain: TracedChain, earlier: TracedChain) -> TracedChain:
+    terms = {
+        n: dataclasses.replace(earlier.terms[n], placement=t.placement, family=t.family) for n, t in chain.terms.items()
+    }
+    structure = chain.structure._replace(has_affine_transition=earlier.has_affine_transition)
+    return dataclasses.replace(chain, terms=terms, structure=structure)
+
+
+def _build_chain(
+    traced: TracedModel, layout: Layout, probe: Probe, steps: Reach, members: list[Reach], globals_: dict[str, Any]
+) -> TracedChain:
+    survey, axes = traced.survey, layout.axes
+    shapes = {name: probe.point[name].shape for name in axes}
+    by_role = {role: [n for n in axes if layout.roles.get(n) == role] for role in ("series", "initial", "path", None)}
+    in_row_zero = [name for name in by_role["initial"] if axes[name].first_step == 0]
+    in_later_rows = by_role["path"] + [name for name in by_role["initial"] if name not in in_row_zero]
+    counts = [shapes[by_role["path"][0]][axis] for axis in axes[by_role["path"][0]].series]
+    length = max(first + shapes[name][time] for name, (time, first, _) in axes.items() if time is not None)
+    grid = (length, math.prod(counts))
+
+    def side_by_side(names: list[str], start: int) -> tuple[list[Slots], int]:
+        slots = []
+        for name in names:
+            slots.append(Slots(name, Block(shapes[name], axes[name], grid), start))
+            start = slots[-1].cells[2].stop
+        return slots, start
+
+    per_series, constants = side_by_side(by_role["series"], 0)
+    initial, first_size = side_by_side(in_row_zero, constants)
+    carries, states = side_by_side(by_role[None], constants)
+    states = max(states, first_size - side_by_side(in_later_rows, 0)[1], 1)  # row 0 must fit in a pair
+    path, size = side_by_side(in_later_rows, states)
+
+    terms = {}
+    for name, family in traced.families([name for name in axes if name in layout.roles]).items():
+        placement: Block | Scatter
+        if (term_axes := layout.term_axes[name]) is not None:
+            placement = Block(family.shape, term_axes, grid)
+        else:
+            cell = steps.terms[name].clip(0)
+            for reach, count in zip(members, counts):
+                cell = cell * count + reach.terms[name].clip(0)
+            placement = Scatter(cell, grid)
+        terms[name] = Term(placement, family, is_affine=False, is_curved=True)
+
+    stepwise = {name: axes[name].time for name in by_role["path"]} | {n: a.time for n, a in layout.value_axes.items()}
+    with_density = traced.program.graph.outputs.densities
+    structure = Structure(
+        shape=(*grid, size),
+        states=states,
+        constants=constants,
+        latents=tuple(per_series + initial + path),
+        carries=tuple(carries),
+        entry_rows=tuple(layout.entry_rows[name] for name in by_role[None]),
+        other_sites=tuple((name, survey.sites[name].kind == "latent") for name in with_density if name not in terms),
+        reported=tuple(survey.named("latent") + survey.named("deterministic")),
+        stepwise=tuple((name, axis) for name, axis in stepwise.items() if axis is not None),
+        has_affine_transition=False,
+    )
+    centres = trace(lambda given: run_model(traced.model, given, survey).unconstrained, globals_)
+    return TracedChain(traced.program, centres, terms, structure)

@@ -1,0 +1,160 @@
+"""The limits of what is read, and the checks that turn a model or data outside them into an error."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from numpyro_vkf.chain import Globals
+from numpyro_vkf.eager import jit_once
+from numpyro_vkf.errors import ModelError
+from numpyro_vkf.reading.densities import log_density
+from numpyro_vkf.reading.influence import scramble
+from numpyro_vkf.reading.layout import Layout, no_chain
+from numpyro_vkf.reading.program import Graph, Program
+from numpyro_vkf.reading.sites import Survey
+from numpyro_vkf.reading.traced_chain import TracedChain
+
+MAX_STATE = 128  # numbers per series in the state, and in one step's latent sites
+MAX_GLOBALS = 1000
+
+
+def require_a_chain(survey: Survey, start: Program) -> None:
+    """Refuses a Python loop of sites before any time is spent on it."""
+    if not start.graph.has_recursion and all(site.time_axis is None for site in survey.sites.values()):
+        raise no_chain(survey)
+
+
+def check_sites(survey: Survey, local_sites: Collection[str]) -> None:
+    for name in survey.named("latent"):
+        if survey.sites[name].is_discrete and name not in survey.predicted:
+            raise ModelError(
+                f"Latent site '{name}' is discrete, and AutoVKF serves continuous ones only. Sum it out, for "
+                "instance with `dist.MixtureSameFamily`, or use NumPyro's enumeration with another guide. If it "
+                "is an observation, pass its data."
+            )
+    for name in set(local_sites) - set(survey.named("latent")):
+        raise ModelError(f"local_sites names '{name}', which is not among the latent sites {survey.named('latent')}.")
+
+
+@jit_once
+def _inspect(program: Program, start: dict[str, Any]) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
+    values, _, densities, in_support, masks, _ = program.run(start, lambda outputs: outputs._replace(corrections={}))
+    finite = {name: jnp.all(jnp.isfinite(values[name]) | ~masks[name]) for name in in_support}
+    has_no_nan = {
+        name: ~jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(d)]).any() for name, d in densities.items()
+    }
+    return finite, in_support, has_no_nan
+
+
+def check_data(program: Program, start: dict[str, Any], survey: Survey) -> None:
+    finite, in_support, has_no_nan = jax.device_get(_inspect(program, start))
+    for name in survey.named("observed"):
+        if not finite[name]:
+            raise ModelError(
+                f"The data for site '{name}' hold NaN or infinite values. Mark the gaps with a mask: "
+                f"`numpyro.sample('{name}', distribution.mask(seen), obs=y)`, where `seen = jnp.isfinite(y)`."
+            )
+    for name in survey.sites:
+        if name in in_support and not in_support[name]:
+            family = type(program.graph.outputs.densities[name].fn).__name__
+            raise ModelError(
+                f"The data for site '{name}' lie outside the support of its distribution (read as {family}). "
+                "Correct or mask those values, or choose a distribution that allows them."
+            )
+        if not has_no_nan.get(name, True):
+            raise ModelError(
+                f"The distribution of site '{name}' has NaN parameters, most often from a NaN covariate. A mask "
+                "does not keep it out of the gradient: fill it first, with `jnp.nan_to_num(x)`. If the data are "
+                "clean, the priors' centres give NaN: pass `init_loc_fn=init_to_value(values=...)`."
+            )
+
+
+def check_structure(chain: TracedChain, layout: Layout, survey: Survey, graph: Graph, globals_: Globals) -> None:
+    paths = [name for name, role in layout.roles.items() if role == "path"]
+    shown = ", ".join(f"'{name}'" for name in paths)
+    if all(term.family.is_latent for term in chain.terms.values()):
+        raise no_chain(survey)
+    for name in chain.terms:
+        if isinstance(graph.outputs.densities[name].fn, dist.Unit):
+            raise ModelError(
+                f"The factor '{name}' depends on the chain, and AutoVKF needs a distribution there. Write it as "
+                f"`numpyro.sample('{name}', distribution, obs=y)`, with `.mask(seen)` for gaps."
+            )
+    for carry in graph.carries:
+        if not carry.is_float and carry.sources & set(paths):
+            raise ModelError(
+                f"An integer or boolean in the carry depends on {shown}, which makes the state discrete. Carry "
+                "the continuous values, and use a smooth function of them, such as a sigmoid."
+            )
+    size = max(chain.states, chain.shape[2] - chain.states)
+    if size > MAX_STATE:
+        raise ModelError(
+            f"The state of {shown} holds {size} numbers, over the limit of {MAX_STATE}. If they are independent "
+            "series, sample them in a `numpyro.plate`, and keep sites that the series share out of the state."
+        )
+    sizes = {name: globals_[name].size for name in survey.named("latent") if name in globals_}
+    if sum(sizes.values()) > MAX_GLOBALS:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise ModelError(
+            f"The global sites hold {sum(sizes.values())} numbers ({sizes[largest]} in '{largest}'), over the limit "
+            f"of {MAX_GLOBALS}. Hold some at a point with `numpyro.param`. If '{largest}' has a value for each step, "
+            "let each affect one step only, and keep any lags in the scan's carry."
+        )
+
+
+@jit_once
+def _masked_influence(chain: TracedChain, globals_: Globals) -> Mapping[str, Array]:
+    """For each masked latent site, whether its masked values move a density that is not masked."""
+    path = chain.prior_path(globals_)
+    inputs = chain.inputs(globals_, path + 0.01 * scramble(path, 6))
+    masks = chain.program.run(inputs, lambda outputs: outputs.masks)
+
+    def counted(name: str, value: Array) -> list[Array]:
+        densities = chain.program.run(inputs | {name: value}, lambda outputs: outputs.densities)
+        logs = {site: density.weight * log_density(density, site in inputs) for site, density in densities.items()}
+        # A mask has an axis for each event dimension, and a log density does not.
+        kept = {site: mask.reshape(mask.shape[: logs[site].ndim]) for site, mask in masks.items()}
+        return [jnp.where(kept.get(site, True), log, 0.0) for site, log in logs.items()]
+
+    found = {}
+    for name in masks.keys() & inputs.keys():
+        tangent = jnp.where(masks[name], 0.0, 1 + scramble(inputs[name], 7))
+        changes = jax.jvp(partial(counted, name), (inputs[name],), (tangent,))[1]
+        found[name] = jnp.stack([(jnp.abs(change) > 0).any() for change in changes]).any()
+    return found
+
+
+def check_masks(chain: TracedChain, globals_: Globals, survey: Survey) -> None:
+    if not chain.program.graph.outputs.masks.keys() & set(survey.named("latent")):
+        return
+    for name, matters in _masked_influence(chain, globals_).items():
+        if matters:
+            raise ModelError(
+                f"Latent site '{name}' is masked at values that the rest of the model depends on, which removes its "
+                "prior there. Put the mask on the observed site alone; for a flat prior, use `.mask(False)`."
+            )
+
+
+@jit_once
+def _constrained(chain: TracedChain, globals_: Globals) -> dict[str, Any]:
+    inputs = chain.inputs(globals_, jnp.zeros(chain.shape))
+    return chain.program.run(inputs, lambda outputs: {name: outputs.values[name] for name in globals_})
+
+
+def check_supports(chain: TracedChain, earlier: TracedChain, globals_: Globals, survey: Survey) -> None:
+    """Globals are learned in unconstrained space, so they keep their meaning only if their supports stay put."""
+    if not globals_ or chain.centres.graph.input_shapes != earlier.centres.graph.input_shapes:
+        return
+    new, old = jax.device_get([_constrained(c, globals_) for c in (chain, earlier)])
+    for name in globals_.keys() & set(survey.named("latent")):
+        if not np.allclose(new[name], old[name], rtol=1e-5, atol=0):
+            raise ModelError(
+                f"The support of global site '{name}' depends on the data, so its training posterior does not carry "
+                "over to these. Give its prior fixed bounds, or train a new guide on these data."
+            )

@@ -1,0 +1,295 @@
+"""Runs a NumPyro model as a pure function of its latent values. The only module that handles scan's message."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array, lax
+from numpyro.distributions.transforms import biject_to
+from numpyro.primitives import Messenger
+
+from numpyro_vkf.errors import ModelError
+from numpyro_vkf.reading.densities import Density, latent_density, observed_density, unwrap
+from numpyro_vkf.reading.walks import find_walk
+
+KEY = "random key"  # the input that predicted sites are drawn with
+
+
+class ShortObservationsError(ModelError):
+    """A site in a scan is conditioned on fewer values than there are steps."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        super().__init__(
+            f"Site '{name}' is conditioned on {len(value)} values, fewer than its scan has steps, so NumPyro would "
+            "treat its own draws as data. Scan over the observed steps only, or pad the data and mask the padding. "
+            "`Predictive` can forecast this way from the training data alone."
+        )
+        self.name, self.value = name, value
+
+
+class Site(NamedTuple):
+    """What is known of a site without its values."""
+
+    kind: str  # "latent", "observed", "deterministic" or "param"
+    plates: dict[str, int]  # the axis of the value that each plate runs along
+    event_dim: int = 0
+    is_scanned: bool = False
+    time_axis: int | None = None  # given where the site is a chain by itself
+    is_discrete: bool = False
+    options: Mapping[str, Any] = {}  # a param's keyword arguments
+
+
+class Outputs(NamedTuple):
+    """One run of the model, by site name."""
+
+    values: dict[str, Any]  # of every site, as the model sees them
+    unconstrained: dict[str, Array]
+    densities: dict[str, Density]
+    in_support: dict[str, Array]  # for observed sites
+    masks: dict[str, Array]  # they broadcast against the values; for observed sites and masked latent ones
+    corrections: dict[str, Array]  # subtract these from log q(unconstrained) for what the guide must report
+
+
+@dataclass
+class Survey:
+    """What runs of a model have shown of its structure."""
+
+    sites: dict[str, Site] = field(default_factory=dict)
+    carry_transforms: dict[int, dict[int, Any]] = field(default_factory=dict)  # by scan, then by carry leaf
+    plates: dict[str, int] = field(default_factory=dict)  # sizes
+    predicted: frozenset[str] = frozenset()  # latent sites with no observed descendant
+
+    def named(self, kind: str) -> list[str]:
+        return [name for name, site in self.sites.items() if site.kind == kind]
+
+
+def run_model(
+    model: Callable[[], Any], given: Mapping[str, Any], survey: Survey, init_loc_fn: Callable | None = None
+) -> Outputs:
+    """Run `model` with the unconstrained latent values in `given`, and the others at their priors' centres."""
+    with (feed := _Feed(given, survey, init_loc_fn)):
+        model()
+    return feed.outputs
+
+
+class _Fed(NamedTuple):
+    unconstrained: Array
+    log_jacobian: Array
+
+
+def _centre(fn: Any, shape: tuple[int, ...]) -> Array:
+    """A typical unconstrained value, found without sampling."""
+    base, _ = unwrap(fn)
+    if base.support.is_discrete:
+        return jnp.asarray(base.support.feasible_like(jnp.zeros(shape, int)), int)
+    transform = biject_to(fn.support)
+    if isinstance(base, dist.LogNormal) or (base.support is dist.constraints.real and "loc" in vars(base)):
+        return jnp.broadcast_to(base.loc, shape).astype(float)
+    try:
+        centre = transform.inv(jnp.broadcast_to(base.mean, shape).astype(float))
+    except NotImplementedError:
+        return jnp.zeros(transform.inverse_shape(shape))
+    return jnp.where(jnp.isfinite(centre), centre, 0.0)
+
+
+def _refuse_subsampling(msg: dict) -> None:
+    size, subsample_size = msg["args"]
+    if subsample_size not in (None, size):
+        raise ModelError(
+            f"Plate '{msg['name']}' is subsampled, which AutoVKF does not support. Drop subsample_size and train "
+            "on as many series as fit in memory: the trained guide answers for the others without a refit."
+        )
+
+
+class _Body(Messenger):
+    """Refuses what cannot stand in a scan's body."""
+
+    def process_message(self, msg: dict) -> None:
+        if msg["type"] == "plate":
+            _refuse_subsampling(msg)
+        elif msg["type"] == "param":
+            raise ModelError(
+                f"Param '{msg['name']}' is inside a scan, where NumPyro cannot train it. Declare it before."
+            )
+        elif msg["type"] == "control_flow":
+            raise ModelError(
+                "The model nests a scan or cond in a scan's body. Use one scan over time, with a plate or "
+                "`.to_event(1)` for the inner sites, or `jax.lax.scan` for an inner loop that samples nothing."
+            )
+
+
+class _Feed(Messenger):
+    def __init__(self, given: Mapping[str, Any], survey: Survey, init_loc_fn: Callable | None) -> None:
+        super().__init__()
+        self.given, self.survey, self.init_loc_fn = given, survey, init_loc_fn
+        self.outputs = Outputs({}, {}, {}, {}, {}, {})
+        self.fed: dict[str, _Fed | None] = {}  # None for a predicted site
+        self.scanned: set[str] = set()
+        self.scans = 0
+
+    def __enter__(self) -> "_Feed":
+        super().__enter__()
+        return self
+
+    def process_message(self, msg: dict) -> None:
+        msg["stop"] = True
+        if msg["type"] == "control_flow":
+            self._rewrite_scan(msg)
+        elif msg["type"] == "plate":
+            _refuse_subsampling(msg)
+        elif msg["type"] == "prng_key" and msg["value"] is None:
+            msg["value"] = jax.random.key(0)
+        elif msg["type"] == "param" and msg["name"] in self.given:
+            msg["value"] = self.given[msg["name"]]
+        elif msg["type"] == "sample" and msg["value"] is None:
+            name = msg["name"]
+            if name not in self.given and self.init_loc_fn and not msg["fn"].support.is_discrete:
+                start = self.init_loc_fn({**msg, "kwargs": {**msg["kwargs"], "rng_key": jax.random.key(0)}})
+                self.given = {**self.given, name: biject_to(msg["fn"].support).inv(jnp.asarray(start, float))}
+            msg["value"], self.fed[name] = self._latent_value(msg, self.given.get(name), 0)
+
+    def _latent_value(self, msg: dict, unconstrained: Array | None, step: Any) -> tuple[Array, _Fed | None]:
+        fn, sample_shape = msg["fn"], msg["kwargs"]["sample_shape"]
+        if msg["name"] in self.survey.predicted:
+            key = jax.random.fold_in(self.given.get(KEY, jax.random.PRNGKey(0)), zlib.crc32(msg["name"].encode()) >> 1)
+            return lax.stop_gradient(fn.sample(jax.random.fold_in(key, step), sample_shape)), None
+        if unconstrained is None:
+            unconstrained = _centre(fn, fn.shape(sample_shape))
+        if fn.support.is_discrete:
+            return unconstrained, _Fed(unconstrained, jnp.zeros(()))
+        transform = biject_to(fn.support)
+        value = transform(unconstrained)
+        return value, _Fed(unconstrained, jnp.sum(transform.log_abs_det_jacobian(unconstrained, value)))
+
+    def _rewrite_scan(self, msg: dict) -> None:
+        """Hand each step its latent values as inputs, and collect their Jacobians as outputs."""
+        if len(msg["args"]) != 5:
+            raise ModelError("The model uses NumPyro's `cond`. Choose between parameters with `jnp.where` instead.")
+        body, init, inputs, length, reverse = msg["args"]
+        length = len(jax.tree.leaves(inputs)[0]) if length is None else length
+        if length == 0:
+            raise ModelError("The model scans over no steps. Give it a series of at least one.")
+        self.scans += 1
+        known = self.survey.carry_transforms
+        transforms, is_first_run = known.get(self.scans, {}), self.scans not in known
+        scanned = [name for name, site in self.survey.sites.items() if site.is_scanned and name in self.given]
+        paths = {name: self.given[name] for name in scanned if len(self.given[name]) == length}
+        fed: dict[str, _Fed | None] = {}
+        step_values: dict[str, Array] = {}
+        origins: dict[int, tuple[Any, Any]] = {}  # id of a constrained array -> (unconstrained, transform)
+        alive = []  # ids are unique only while their objects live
+
+        def feed(site: dict) -> Array | None:
+            name = site["name"]
+            self.scanned.add(name)
+            if reverse:
+                raise ModelError(
+                    f"Site '{name}' is in a scan with reverse=True, which NumPyro's ELBO scores in the wrong order. "
+                    "Flip the inputs along time and scan forwards."
+                )
+            if site["value"] is not None:
+                return None
+            value, result = self._latent_value(site, step_values.get(name), site["infer"]["_scan_current_index"])
+            fed[name] = result
+            if result and value is not result.unconstrained:
+                transform = biject_to(site["fn"].support)
+                if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(transform)):
+                    origins[id(value)] = (result.unconstrained, transform)
+                    alive.append(value)
+            return value
+
+        # A constrained site that is carried as it is travels unconstrained, where a Gaussian suits it.
+        def step(leaves: list[Array], step_inputs: tuple) -> tuple[list[Array], tuple]:
+            step_values.update(step_inputs[0])
+            carried = [transforms[i](leaf) if i in transforms else leaf for i, leaf in enumerate(leaves)]
+            origins.update({id(carried[i]): (leaves[i], transforms[i]) for i in transforms})
+            with _Body():
+                carry, output = body(jax.tree.unflatten(tree, carried), step_inputs[1])
+            following = jax.tree.leaves(carry)
+            if is_first_run:
+                for _ in following:  # a lag inherits the transform of what it copies
+                    known[self.scans] = {i: origins[id(x)][1] for i, x in enumerate(following) if id(x) in origins}
+                    origins.update({id(carried[i]): (None, found) for i, found in known[self.scans].items()})
+            following = [origins[id(x)][0] if i in transforms else x for i, x in enumerate(following)]
+            return following, (dict(fed), output)
+
+        leaves, tree = jax.tree.flatten(init)
+        for i, transform in transforms.items():  # a start on the boundary, such as 0, has no exact preimage
+            leaves[i] = jnp.nan_to_num(transform.inv(jnp.asarray(leaves[i], float)), nan=jnp.nan, neginf=-60, posinf=60)
+        stack = [(kind, _checked(data, length)) for kind, data in msg["kwargs"]["substitute_stack"]]
+        options = {**msg["kwargs"], "rng_key": None, "substitute_stack": [*stack, ("substitute", feed)]}
+        (count, key, last), (trace, (stacked, output)) = msg["fn"](
+            step, leaves, (paths, inputs), length, reverse, **options
+        )
+        self.fed |= stacked
+        last = [transforms[i](leaf) if i in transforms else leaf for i, leaf in enumerate(last)]
+        msg["value"] = (count, key, jax.tree.unflatten(tree, last)), (trace, output)
+
+    def postprocess_message(self, msg: dict) -> None:
+        if msg["type"] == "param" and msg["value"] is not None:
+            self.survey.sites[msg["name"]] = Site("param", {}, options=dict(msg["kwargs"]))
+            self.outputs.values[msg["name"]] = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), msg["value"])
+        elif msg["type"] == "deterministic":
+            self.survey.sites[msg["name"]] = Site("deterministic", {}, is_scanned="_control_flow_done" in msg)
+            self.outputs.values[msg["name"]] = jax.tree.map(jnp.asarray, msg["value"])
+        elif msg["type"] == "sample":
+            self._record_sample(msg)
+
+    def _record_sample(self, msg: dict) -> None:
+        name, fn, value, outputs = msg["name"], msg["fn"], jnp.asarray(msg["value"]), self.outputs
+        is_scanned = "_control_flow_done" in msg
+        if is_scanned and name not in self.scanned:
+            raise ModelError(
+                f"Site '{name}' is renamed by a `scope` around its scan, which hides the guide's values from the "
+                "scan's body. Move `handlers.scope` inside the body."
+            )
+        if name in outputs.values:
+            raise ModelError(f"Two sites are named '{name}'. Give each site its own name.")
+        base, mask = unwrap(fn)
+        outputs.values[name] = value
+        plates = {frame.name: value.ndim - fn.event_dim + frame.dim for frame in msg["cond_indep_stack"]}
+        self.survey.plates |= {frame.name: frame.size for frame in msg["cond_indep_stack"]}
+        kind, time_axis = "latent" if name in self.fed else "observed", 0 if is_scanned else None
+
+        if kind == "observed":
+            outputs.densities[name] = observed_density(fn, value, msg["scale"])
+            outputs.masks[name] = jnp.reshape(mask, jnp.shape(mask) + (1,) * base.event_dim)
+            outputs.in_support[name] = jnp.all(base.support(value) | ~jnp.asarray(mask))
+        elif msg["scale"] is not None:
+            raise ModelError(f"Latent site '{name}' is under `handlers.scale`. Scale only the observed sites.")
+        elif (fed := self.fed[name]) is None:
+            outputs.corrections[name] = -jnp.sum(fn.log_prob(value))
+        else:
+            outputs.unconstrained[name] = fed.unconstrained
+            outputs.corrections[name] = jnp.sum(fed.log_jacobian)
+            # `.mask(False)` is a flat prior. Other masked values are unused, and may as well follow their prior.
+            if not isinstance(mask, bool):
+                outputs.masks[name] = jnp.reshape(mask, jnp.shape(mask) + (1,) * base.event_dim)
+                outputs.corrections[name] += jnp.sum(jnp.where(mask, 0.0, base.log_prob(value)))
+            if mask is False and not base.support.is_discrete:
+                base = dist.ImproperUniform(base.support, base.batch_shape, base.event_shape)
+            if not is_scanned and (walk := find_walk(base, fed.unconstrained)):
+                time_axis, outputs.densities[name] = walk
+            else:
+                outputs.densities[name] = latent_density(base, fed.unconstrained)
+        self.survey.sites[name] = Site(kind, plates, fn.event_dim, is_scanned, time_axis, base.support.is_discrete)
+
+
+def _checked(data: Any, length: int) -> Any:
+    """`data`, as a function of the site that refuses a series shorter than the scan."""
+    if not isinstance(data, dict):
+        return data
+
+    def lookup(site: dict) -> Array | None:
+        if data.get(site["name"]) is None:
+            return None
+        value = jnp.asarray(data[site["name"]])
+        if value.ndim > len(site["fn"].shape(site["kwargs"]["sample_shape"])) and len(value) < length:
+            raise ShortObservationsError(site["name"], data[site["name"]])
+        return value
+
+    return lookup

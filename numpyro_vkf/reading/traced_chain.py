@@ -1,0 +1,149 @@
+"""The `Chain` of a traced model: packs its sites and carries into a path, and runs the model on one."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_vkf.chain import Draw, Evaluation, Globals, Term
+from numpyro_vkf.grid import Block
+from numpyro_vkf.reading.densities import log_density
+from numpyro_vkf.reading.program import Program
+from numpyro_vkf.reading.sites import KEY, Outputs
+
+
+class Slots(NamedTuple):
+    """Where a site or a carry lies in a path."""
+
+    name: str
+    block: Block
+    start: int
+
+    @property
+    def cells(self) -> tuple[slice, slice, slice]:
+        return self.block.steps, slice(None), slice(self.start, self.start + self.block.packed_shape[2])
+
+    def read(self, path: Array) -> Array:
+        return self.block.unpack(path[self.cells])
+
+
+class Structure(NamedTuple):
+    shape: tuple[int, int, int]
+    states: int
+    constants: int
+    latents: tuple[Slots, ...]
+    carries: tuple[Slots, ...]
+    entry_rows: tuple[int, ...]  # for each carry, the row whose pair gives its first state
+    other_sites: tuple[tuple[str, bool], ...]  # those with no term, and whether each is latent
+    reported: tuple[str, ...]  # latent and deterministic sites
+    stepwise: tuple[tuple[str, int], ...]  # those that follow from one pair, with their time axis
+    has_affine_transition: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TracedChain:
+    """Implements `chain.Chain`."""
+
+    program: Program  # from every latent value and param to `Outputs`
+    centres: Program  # from the globals to the other latent values, each at its prior's centre
+    terms: dict[str, Term]
+    structure: Structure = field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.structure.shape
+
+    @property
+    def states(self) -> int:
+        return self.structure.states
+
+    @property
+    def constants(self) -> int:
+        return self.structure.constants
+
+    @property
+    def has_affine_transition(self) -> bool:
+        return self.structure.has_affine_transition
+
+    @property
+    def has_initial_sites(self) -> bool:
+        return bool(self.latent_slots()[0, 0, self.constants :].any())
+
+    def latent_slots(self) -> np.ndarray:
+        used = np.zeros((self.shape[0], 1, self.shape[2]), bool)
+        for slots in self.structure.latents:
+            used[slots.cells] = True
+        return used
+
+    def inputs(self, globals_: Globals, path: Array, key: Any = None) -> dict[str, Any]:
+        key = jnp.zeros(2, jnp.uint32) if key is None else jax.random.bits(key, (2,), jnp.uint32)
+        return {**globals_, KEY: key} | {slots.name: slots.read(path) for slots in self.structure.latents}
+
+    def _previous(self, path: Array) -> dict[str, Array]:
+        return {slots.name: slots.read(path) for slots in self.structure.carries}
+
+    @jax.jit
+    def evaluate(self, globals_: Globals, path: Array) -> Evaluation:
+        densities, cut = self.program.run_cut(
+            self.inputs(globals_, path),
+            self._previous(path),
+            lambda outputs: {name: outputs.densities[name] for name in self.terms},
+        )
+        # A state is handed on unchanged by the steps before and after its own chain, and so are per-series sites.
+        columns = [path[..., : self.constants]]
+        for slots, entry in zip(self.structure.carries, self.structure.entry_rows):
+            block, own = slots.block, path[..., slots.cells[2]]
+            first = block.pack(jnp.broadcast_to(cut.first[slots.name], block.shape))[:1]
+            before = [jnp.zeros_like(own[:entry]), first, own[entry + 1 : block.steps.start]]
+            columns.append(jnp.concatenate([*before, block.pack(cut.following[slots.name]), own[block.steps.stop :]]))
+        following = jnp.concatenate(columns, -1)
+        following = jnp.pad(following, ((0, 0), (0, 0), (0, self.states - following.shape[-1])))
+        coordinates = {name: term.family.coordinates(densities[name]) for name, term in self.terms.items()}
+        return Evaluation(following, coordinates, densities)
+
+    def other_log_density(self, globals_: Globals) -> Array:
+        others = dict(self.structure.other_sites)
+        densities = self.program.run(
+            self.inputs(globals_, jnp.zeros(self.shape)), lambda out: {name: out.densities[name] for name in others}
+        )
+        parts = [jnp.where(d.weight > 0, d.weight * log_density(d, others[name]), 0.0) for name, d in densities.items()]
+        return sum((part.sum() for part in parts), jnp.zeros(()))
+
+    def prior_path(self, globals_: Globals) -> Array:
+        values = self.centres.run(globals_, lambda outputs: outputs)
+        path = jnp.zeros(self.shape)
+        for slots in self.structure.latents:
+            path = path.at[slots.cells].set(slots.block.pack(values[slots.name]))
+        return self.replay(globals_, path)
+
+    def replay(self, globals_: Globals, path: Array) -> Array:
+        carries = self.structure.carries
+        histories = self.program.histories(self.inputs(globals_, path), [slots.name for slots in carries])
+        path = path.at[:, :, : self.constants].set(path[0, :, : self.constants])
+        for slots in carries:
+            history, steps = slots.block.pack(histories[slots.name]), slots.block.steps
+            padding = (steps.start - 1, self.shape[0] - steps.stop)  # nothing reads these rows
+            path = path.at[1:, :, slots.cells[2]].set(jnp.pad(history, (padding, (0, 0), (0, 0)), mode="edge"))
+        return path
+
+    def draw(self, globals_: Globals, path: Array, key: Array) -> Draw:
+        def select(outputs: Outputs) -> tuple[dict, dict]:
+            return {name: outputs.values[name] for name in self.structure.reported}, outputs.corrections
+
+        values, corrections = self.program.run(self.inputs(globals_, path, key), select)
+        return Draw(values, sum(corrections.values(), jnp.zeros(())))
+
+    def step_values(self, globals_: Globals, path: Array) -> dict[str, Array]:
+        axes = dict(self.structure.stepwise)
+        values, _ = self.program.run_cut(
+            self.inputs(globals_, path), self._previous(path), lambda out: {name: out.values[name] for name in axes}
+        )
+        return {name: jnp.moveaxis(value, axes[name], 0) for name, value in values.items()}
+
+    def without_observations(self) -> "TracedChain":
+        return dataclasses.replace(self, terms={name: t for name, t in self.terms.items() if t.family.is_latent})

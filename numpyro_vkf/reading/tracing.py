@@ -1,0 +1,80 @@
+"""Traces a model on its arguments. This is quick, and shows its sites and whether its data are new."""
+
+import hashlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_vkf.eager import is_concrete
+from numpyro_vkf.reading import refusals
+from numpyro_vkf.reading.densities import Coordinates, describe
+from numpyro_vkf.reading.program import Program, trace
+from numpyro_vkf.reading.sites import KEY, Survey, run_model
+
+
+@dataclass
+class TracedModel:
+    """A model bound to its arguments."""
+
+    model: Callable[[], Any]
+    survey: Survey
+    start: Program  # no inputs; gives a starting value for every input of `program`
+    program: Program
+
+    @property
+    def is_concrete(self) -> bool:
+        return is_concrete(self.program)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for equal models on equal data."""
+        digest = hashlib.sha256(self.program.graph.fingerprint.encode())
+        for constant in self.program.constants:
+            digest.update(np.asarray(constant).tobytes())
+        return digest.hexdigest()
+
+    def families(self, moving: Collection[str]) -> dict[str, Coordinates]:
+        """The coordinates of every density that depends on a site in `moving`."""
+        graph, families = self.program.graph, {}
+        for name, shapes in graph.output_shapes.densities.items():
+            moves = [
+                not sources.isdisjoint(moving) for sources in jax.tree.leaves(graph.output_sources.densities[name])
+            ]
+            if any(moves) and (family := describe(shapes, moves, self.survey.sites[name].kind == "latent")).leaves:
+                families[name] = family
+        return families
+
+
+def trace_model(model: Callable[[], Any], init_loc_fn: Callable | None) -> TracedModel:
+    survey = Survey()
+
+    def starting_values(_: dict) -> dict[str, Any]:
+        outputs = run_model(model, {}, survey, init_loc_fn)
+        return outputs.unconstrained | {name: outputs.values[name] for name in survey.named("param")}
+
+    def whole_model(start: Program) -> Program:
+        inputs = start.graph.output_shapes | {KEY: jax.ShapeDtypeStruct((2,), jnp.uint32)}
+        return trace(lambda given: run_model(model, given, survey), inputs)
+
+    start = trace(starting_values, {})
+    refusals.require_a_chain(survey, start)
+    program = whole_model(start)
+
+    # A latent site with no observed descendant, such as a forecast or `obs_mask`'s filler, follows its own prior.
+    needed: set[str] = set()
+    waiting = survey.named("observed")
+    while waiting:
+        parents = frozenset().union(*jax.tree.leaves(program.graph.output_sources.densities.get(waiting.pop())))
+        waiting += parents - needed
+        needed |= parents
+    survey.predicted = frozenset(survey.named("latent")) - needed
+    if survey.predicted:
+        survey.carry_transforms.clear()
+        start = trace(lambda _: starting_values(_), {})  # a new function, or JAX would reuse the first trace
+        program = whole_model(start)
+    return TracedModel(model, survey, start, program)
