@@ -1,0 +1,137 @@
+"""What each stage of the default guide adds, on series that it never saw.
+
+    python benchmarks/ablation.py [CASE ...]
+
+The measure is the gap between the ELBO and the exact log evidence, from a grid. It equals the KL divergence from the
+guide to the posterior. The stages are:
+
+    mode        a Gaussian at the mode, with its curvature there (a kink's is a secant across the noise's own scale)
+    one step    one fixed correction: every term is refitted over that Gaussian's spread
+    Gaussian    such steps until they converge, which is what the guide gives before any training
+    LSTM        the guide after 1,000 steps of Adam(0.01) on 40 other series
+"""
+
+import argparse
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import optax
+from grid import grid_posterior
+from jax import Array
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import SVI, Predictive, Trace_ELBO
+from numpyro.infer.util import log_density
+
+from numpyro_vkf import AutoVKF
+from numpyro_vkf.datasets import Arguments
+from numpyro_vkf.gaussian.smoother import pair_roots, smooth
+from numpyro_vkf.inference.conditional import Conditional, condition, draw_path
+from numpyro_vkf.inference.expansion import Target, expand, first_spreads, next_spreads
+from numpyro_vkf.inference.newton import Reference, iterate
+
+STEPS, SERIES, DRAWS = 100, 40, 1000
+GRID = np.linspace(-12, 12, 2401)
+
+
+class Case(NamedTuple):
+    transition: Callable[[Array], dist.Distribution]
+    observation: Callable[[Array], dist.Distribution]
+
+    def __call__(self, y: Array | None) -> None:
+        def step(z: Array, y: Array | None) -> tuple[Array, None]:
+            with numpyro.plate("series", SERIES):
+                z = numpyro.sample("z", self.transition(z))
+                numpyro.sample("y", self.observation(z), obs=y)
+            return z, None
+
+        with numpyro.plate("series", SERIES):
+            start = numpyro.sample("start", dist.Normal())
+        scan(step, start, y, length=STEPS)
+
+
+CASES = {
+    "laplace-steps": Case(lambda z: dist.Laplace(0.95 * z, 0.2), lambda z: dist.Normal(z, 0.5)),
+    "laplace-observations": Case(lambda z: dist.Normal(0.95 * z, 0.3), lambda z: dist.Laplace(z, 0.35)),
+    "student-steps": Case(lambda z: dist.StudentT(3.0, 0.95 * z, 0.15), lambda z: dist.Normal(z, 0.5)),
+    "student-observations": Case(lambda z: dist.Normal(0.95 * z, 0.3), lambda z: dist.StudentT(3.0, z, 0.3)),
+    "sparse-counts": Case(lambda z: dist.Normal(0.9 * z, 0.6), lambda z: dist.Poisson(jnp.exp(z - 2))),
+    "volatility": Case(lambda z: dist.Normal(0.95 * z, 0.3), lambda z: dist.Normal(0.0, jnp.exp(z / 2))),
+}
+
+
+@jax.jit
+def before_convergence(target: Target, gaussian: Reference) -> tuple[Conditional, Conditional]:
+    """The Gaussian at the mode, and the one that a single correction makes of it."""
+    narrow = jax.tree.map(lambda spread: jnp.full_like(spread, 0.03**2), gaussian.spreads)
+    mode = jax.lax.fori_loop(0, 100, lambda _, now: iterate(target, now._replace(spreads=narrow)), gaussian)
+    own_scale = jax.tree.map(lambda spread: spread.clip(max=1.0), first_spreads(target, mode.path))
+    expansion = expand(target, mode.path, own_scale)
+    policy, *_ = smooth(expansion.factors._replace(gradient=0 * expansion.factors.gradient), expansion.transition)
+    spreads, roots = own_scale, pair_roots(expansion.transition, policy)
+    for _ in range(20):  # undoes the damping; the posterior is not updated in between
+        spreads, _ = next_spreads(target.chain, expansion, spreads, roots)
+    at_mode = Conditional(mode.path, expansion.transition, policy, None)
+    return at_mode, condition(target, mode._replace(spreads=spreads, roots=roots))
+
+
+def elbo_gaps(model: Case) -> list[tuple[float, float]]:
+    """Each stage's gap in nats per series, and its standard error."""
+    training, unseen = Predictive(model, num_samples=2)(jax.random.key(0), None)["y"]
+    guide = AutoVKF(model)
+    svi = SVI(model, guide, optax.adam(0.01), Trace_ELBO())
+    state = svi.init(jax.random.key(1), training)
+    trained = svi.run(jax.random.key(1), 1000, training, init_state=state, progress_bar=False).params
+
+    def of_guide(params: dict) -> Callable[[Array], Array]:
+        return lambda key: -Trace_ELBO().loss(key, params, model, guide, unseen)
+
+    target = Target(guide.data_sets.resolve(Arguments((unseen,), {})).reading.chain, {})
+
+    def of_stage(conditional: Conditional) -> Callable[[Array], Array]:
+        def elbo(key: Array) -> Array:
+            path, log_q = draw_path(target, conditional, None, jax.random.normal(key, target.chain.shape))
+            return log_density(model, (unseen,), {}, target.chain.draw({}, path, key).values)[0] - log_q.sum()
+
+        return elbo
+
+    stages = before_convergence(target, guide.data_sets.resolve(Arguments((unseen,), {})).checked_start(target))
+    elbos = [*map(of_stage, stages), of_guide(svi.get_params(state)), of_guide(trained)]
+    draws = [jax.lax.map(elbo, jax.random.split(jax.random.key(2), DRAWS)) for elbo in elbos]
+
+    with jax.enable_x64():
+        log_transition = np.asarray(model.transition(GRID[:, None]).log_prob(GRID))
+        log_likelihoods = np.asarray(model.observation(GRID).log_prob(np.float64(unseen).T[..., None]))
+    evidence = sum(
+        grid_posterior(
+            GRID, lambda z: -0.5 * (z**2 + np.log(2 * np.pi)), lambda *_: log_transition, series
+        ).log_evidence
+        for series in log_likelihoods
+    )
+    return [((evidence - np.float64(x).mean()) / SERIES, float(x.std()) / DRAWS**0.5 / SERIES) for x in draws]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
+    print(f"ELBO gap in nats per series of {STEPS} steps")
+    print("| case | mode | one step | Gaussian | LSTM | LSTM / one step | LSTM / Gaussian | largest s.e. |")
+    print("|---" * 8 + "|")
+    for name in parser.parse_args().cases or CASES:
+        gaps, errors = zip(*elbo_gaps(CASES[name]))
+        cells = [
+            *(f"{gap:.3f}" for gap in gaps),
+            f"{gaps[3] / gaps[1]:.2f}",
+            f"{gaps[3] / gaps[2]:.2f}",
+            f"{max(errors):.3f}",
+        ]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        jax.clear_caches()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""The experiment of examples/tvr.py on every device that JAX has: accuracy against float64 Kalman, and time per step.
+
+    python benchmarks/gpu.py [--series 40 40000]
+
+Accuracy is the filter's mean KL divergence from Kalman's on unseen series. The LSTM is trained once per device, on
+40 series. Each size is then timed and scored with those weights. ArviZ is not needed. 40,000 series take about
+20 GB of memory.
+"""
+
+import argparse
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from numpyro.infer import SVI, Trace_ELBO
+
+from numpyro_vkf import AutoVKF, CorrectionLSTM, ObservationLSTM
+from numpyro_vkf.models import INITIAL_MEAN, INITIAL_VARIANCE, Regression, simulate_regression
+from numpyro_vkf.models import time_varying_regression as model
+from numpyro_vkf.reference import kalman_filter
+
+KEY = jax.random.key(0)
+ENCODERS = {"default": CorrectionLSTM(), "ObservationLSTM": ObservationLSTM(lambda x, y: jnp.stack([y, x], -1))}
+
+
+def filter_kl(guide: AutoVKF, params: dict, data: Regression) -> float:
+    now = guide.filter(params, data.x, data.y)
+    exact = kalman_filter(
+        data.y[..., None],
+        initial_mean=INITIAL_MEAN,
+        initial_covariance=INITIAL_VARIANCE,
+        transition_matrix=1.0,
+        transition_covariance=0.1,
+        observation_matrix=data.x[..., None, None],
+        observation_covariance=0.1,
+    )
+    error = (np.asarray(now.mean["z"]) - exact.mean[..., 0]) / exact.sd[..., 0]
+    ratio = np.asarray(now.sd["z"]) / exact.sd[..., 0]
+    return float(np.mean((error**2 + ratio**2 - 1) / 2 - np.log(ratio)))
+
+
+def seconds_per_step(svi: SVI, params: dict, data: Regression) -> float:
+    """The median over about two seconds of compiled steps, and at least three."""
+    state, update = svi.init(KEY, data.x, data.y, init_params=params), jax.jit(svi.update)
+    jax.block_until_ready(update(state, data.x, data.y))
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 2:
+        start = time.perf_counter()
+        jax.block_until_ready(update(state, data.x, data.y))
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--series", type=int, nargs="+", default=[40, 40_000], help="the sizes to time")
+    parser.add_argument("--training-steps", type=int, default=4000)
+    options = parser.parse_args()
+    devices = list(dict.fromkeys([jax.devices()[0], jax.devices("cpu")[0]]))
+    if len(devices) == 1:
+        print("JAX has no GPU here, so only the CPU is measured.")
+    print("| device | encoder | series | ms per SVI step | KL to Kalman |\n|---|---|---|---|---|")
+    for device in devices:
+        with jax.default_device(device):
+            training = simulate_regression(KEY)
+            for name, encoder in ENCODERS.items():
+                optimiser = optax.adam(optax.cosine_decay_schedule(0.02, options.training_steps))
+                steps = 1 if name == "default" else options.training_steps  # the default has nothing to learn here
+                svi = SVI(model, AutoVKF(model, encoder=encoder), optimiser, Trace_ELBO())
+                params = svi.run(KEY, steps, training.x, training.y, progress_bar=False).params
+                for series in options.series:
+                    data, guide = simulate_regression(jax.random.key(1), series), AutoVKF(model, encoder=encoder)
+                    seconds = seconds_per_step(SVI(model, guide, optimiser, Trace_ELBO()), params, data)
+                    kl = filter_kl(guide, params, data)
+                    print(f"| {device.device_kind} | {name} | {series} | {1e3 * seconds:.1f} | {kl:.1e} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
