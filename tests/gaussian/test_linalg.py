@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from numpyro_vkf.gaussian.linalg import invert_upper, semidefinite_root, triangularise
+from numpyro_vkf.gaussian.points import bend, normal_points, unbend
+
+
+def gram(x):
+    return x.mT @ x
+
+
+@pytest.mark.parametrize(("rows", "size", "rank"), [(5, 3, 3), (5, 3, 2), (9, 7, 7), (4, 7, 4)])
+def test_roots_and_their_derivatives_at_any_rank(rows, size, rank):
+    random = np.random.default_rng(0)
+    left, right, change = random.normal(size=(2, rows, rank)), *random.normal(size=(2, 2, rank, size))
+    expected = jax.jvp(lambda right: gram(left @ right), (right,), (change,))
+    for root in (triangularise, lambda x: triangularise(x, 2), lambda x: semidefinite_root(gram(x))):
+        found = jax.jit(lambda root=root: jax.jvp(lambda right: gram(root(left @ right)), (right,), (change,)))()
+        np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+def test_pivot_rows_have_the_derivative_of_a_cholesky_factor():
+    matrix, change = np.random.default_rng(0).normal(size=(2, 6, 4))
+    found = jax.jvp(lambda x: triangularise(x, 2)[:2], (matrix,), (change,))
+    expected = jax.jvp(lambda x: jnp.linalg.cholesky(gram(x)).T[:2], (matrix,), (change,))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 3, 6])
+def test_invert_upper(size):
+    upper = np.triu(np.random.default_rng(0).normal(size=(2, size, size))) + 4 * np.eye(size)
+    np.testing.assert_allclose(invert_upper(jnp.asarray(upper)), np.linalg.inv(upper), atol=1e-6)
+
+
+def test_normal_points_have_standard_moments():
+    points = normal_points(32, 5)
+    np.testing.assert_allclose(points.mean(0), 0, atol=1e-12)
+    np.testing.assert_allclose(points.T @ points / 32, np.eye(5), atol=1e-12)
+
+
+def test_bend_has_the_slope_it_reports_and_an_inverse():
+    x = jnp.linspace(-4, 4, 9)
+    bent, log_slope = bend(x, 0.7, -0.5)
+    np.testing.assert_allclose(jax.vmap(jax.grad(lambda x: bend(x, 0.7, -0.5)[0]))(x), np.exp(log_slope), rtol=1e-5)
+    np.testing.assert_allclose(unbend(bent, 0.7, -0.5), x, atol=1e-5)

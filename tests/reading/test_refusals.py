@@ -1,0 +1,226 @@
+"""What cannot be served ends in an error that names the site and the remedy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import handlers, plate, sample
+from numpyro.contrib.control_flow import scan
+
+from numpyro_vkf import AutoVKF, InferenceError, ModelError
+from tests.helpers import KEY, fit, noisy_walk
+
+Y = noisy_walk(20)
+
+
+def step(z, y):
+    z = sample("z", dist.Normal(z, 0.3))
+    sample("y", dist.Normal(z, 0.5), obs=y)
+    return z, z
+
+
+def level(y):
+    scan(step, 0.0, y)
+
+
+def walk(length):
+    return sample("z", dist.GaussianRandomWalk(0.3, length))
+
+
+def no_chain(y):
+    sample("y", dist.Normal(sample("mean", dist.Normal()), 1.0), obs=y)
+
+
+def python_loop(y):
+    z = 0.0
+    for t, value in enumerate(y):
+        z = sample(f"z_{t}", dist.Normal(z, 0.3))
+        sample(f"y_{t}", dist.Normal(z, 0.5), obs=value)
+
+
+def discrete_state(y):
+    def step(state, y):
+        state = sample("regime", dist.Categorical(jnp.array([[0.9, 0.1], [0.1, 0.9]])[state]))
+        sample("y", dist.Normal(state, 0.5), obs=y)
+        return state, None
+
+    scan(step, 0, y)
+
+
+def thresholded_state(y):
+    def step(carry, y):
+        z = sample("z", dist.Normal(carry[0] + carry[1], 0.3))
+        sample("y", dist.Normal(z, 0.5), obs=y)
+        return (z, (z > 0).astype(int)), None
+
+    scan(step, (0.0, 0), y)
+
+
+def reversed_scan(y):
+    scan(step, 0.0, y, reverse=True)
+
+
+def outer_scope(y):
+    with handlers.scope(prefix="outer"):
+        scan(step, 0.0, y)
+
+
+def nested_scans(y):
+    scan(lambda z, y: scan(step, z, y), 0.0, y.reshape(4, 5))
+
+
+def convolution(y):
+    sample("y", dist.Normal(jnp.convolve(walk(len(y)), jnp.ones(3), "same"), 0.5), obs=y)
+
+
+def innovations_used_twice(y):
+    steps = sample("steps", dist.Normal(), sample_shape=(len(y) + 1,))
+    sample("y", dist.Normal(jnp.cumsum(steps[1:] + 0.5 * steps[:-1]), 0.5), obs=y)
+
+
+def centred_path(y):
+    z = walk(len(y))
+    sample("y", dist.Normal(z - z.mean(), 0.5), obs=y)
+
+
+def factor(y):
+    numpyro.factor("fit", -((y - walk(len(y))) ** 2).sum())
+
+
+def param_in_the_body(y):
+    scan(lambda z, y: step(z * numpyro.param("decay", 0.9), y), 0.0, y)
+
+
+def short_conditioning(y):
+    with handlers.condition(data={"y": jnp.asarray(y)}):
+        scan(step, 0.0, None, length=len(y) + 5)
+
+
+def masked_state(y):
+    def masked_step(z, inputs):
+        with handlers.mask(mask=inputs[1]):
+            return step(z, inputs[0])
+
+    scan(masked_step, 0.0, (y, jnp.arange(len(y)) != 5))
+
+
+def subsampled(y):
+    with plate("series", 10, subsample_size=5):
+        sample("y", dist.Normal(walk(len(y)), 0.5).to_event(1), obs=y)
+
+
+def per_series_scale(y):
+    with plate("series", 3):
+        scale = sample("scale", dist.HalfNormal())
+        z = sample("z", dist.GaussianRandomWalk(scale, len(y)))
+        sample("y", dist.Normal(z, 0.5).to_event(1), obs=y)
+
+
+def per_series_coefficient(y):
+    with plate("series", 3):
+        gain = sample("gain", dist.Normal(1.0, 0.1))
+        sample("y", dist.Normal(gain[:, None] * walk(len(y)), 0.5).to_event(1), obs=y)
+
+
+def large_state(y):
+    z = sample("z", dist.GaussianRandomWalk(jnp.ones(129), len(y)).to_event(1))
+    sample("y", dist.Normal(z.sum(0), 0.5), obs=y)
+
+
+def many_globals(y):
+    offset = sample("offsets", dist.Normal().expand([1001]).to_event(1)).sum()
+    sample("y", dist.Normal(offset + walk(len(y)), 0.5), obs=y)
+
+
+def counts(y):
+    sample("y", dist.Poisson(jnp.exp(walk(len(y)))), obs=y)
+
+
+def nan_covariate(y):
+    x = np.where(np.arange(len(y)) == 3, np.nan, 1.0)
+    sample("y", dist.Normal(x * walk(len(y)), 0.5).mask(np.isfinite(x)), obs=y)
+
+
+def unobserved(y):
+    scan(step, 0.0, None, length=len(y))
+
+
+REFUSALS = [
+    (no_chain, "No latent chain.*'mean'.*scan"),
+    (python_loop, "'z_0'.*Python loop.*scan"),
+    (discrete_state, "'regime' is discrete.*Sum it out"),
+    (thresholded_state, "'z'.*discrete.*sigmoid"),
+    (reversed_scan, "'z'.*reverse=True.*Flip"),
+    (outer_scope, "'outer/z'.*inside the body"),
+    (nested_scans, "nests a scan.*one scan"),
+    (convolution, "'y' ties together.*carry"),
+    (innovations_used_twice, "'steps'.*lags in its carry"),
+    (centred_path, "'y' ties together"),
+    (factor, "'fit'"),
+    (param_in_the_body, "'decay'.*before"),
+    (short_conditioning, "'y' is conditioned on 20 values.*mask"),
+    (masked_state, "'z' is masked.*observed site alone"),
+    (subsampled, "'series' is subsampled"),
+    (per_series_scale, "'scale' acts as a scale.*to_event"),
+    (per_series_coefficient, "'gain' acts as a scale or a coefficient"),
+    (large_state, "'z' holds 129 numbers.*limit of 128.*plate"),
+    (many_globals, "1001 in 'offsets'.*limit of 1000"),
+    (counts, "'y' lie outside the support.*Poisson"),
+    (nan_covariate, "'y' has NaN.*nan_to_num"),
+    (unobserved, "No observed site.*'z'"),
+]
+
+
+@pytest.mark.parametrize(("model", "message"), REFUSALS, ids=[model.__name__ for model, _ in REFUSALS])
+def test_models(model, message):
+    with pytest.raises(ModelError, match=message):
+        fit(model, Y)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_unmasked_gaps_in_training_and_in_new_data(bad):
+    y = np.where(np.arange(20) == 7, bad, Y)
+    with pytest.raises(ModelError, match=r"'y' hold NaN or infinite.*\.mask"):
+        fit(level, y)
+    guide, params = fit(level, Y)
+    with pytest.raises(ModelError, match="'y' hold NaN or infinite"):
+        guide.sample_posterior(KEY, params, y)
+    with pytest.raises(Exception, match="'z'"):
+        jax.block_until_ready(jax.jit(lambda y: guide.sample_posterior(KEY, params, y))(y))
+
+
+def test_noise_too_small_for_float32():
+    def model(y):
+        scan(step, 1e6, y)
+
+    with pytest.raises(InferenceError, match="too small for float32.*Centre.*enable_x64"):
+        fit(model, 1e6 + Y)
+
+
+def test_innovations_that_float32_cannot_steer():
+    def model(y):
+        def step(z, y):
+            z = 1.5 * z + sample("push", dist.Normal())
+            sample("y", dist.Normal(z, 0.5), obs=y)
+            return z, None
+
+        scan(step, 0.0, y)
+
+    with pytest.raises(InferenceError, match="'push' drift.*centred form"):
+        fit(model, noisy_walk(80))
+
+
+def test_unknown_local_site():
+    with pytest.raises(ModelError, match="'offset'.*not among"):
+        AutoVKF(level, local_sites=["offset"]).median({}, Y)
+
+
+def test_a_global_whose_support_moves_with_the_data():
+    def model(y):
+        sample("y", dist.Normal(walk(len(y)), sample("noise", dist.Uniform(0.0, y.std()))), obs=y)
+
+    guide, params = fit(model, Y)
+    with pytest.raises(ModelError, match="support of global site 'noise' depends on the data"):
+        guide.median(params, 10 * Y)

@@ -1,0 +1,165 @@
+"""Panels: which axes are series, what belongs to one series, and gaps."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpyro import handlers, plate, sample
+from numpyro.contrib.control_flow import scan
+
+from benchmarks.grid import Moments
+from numpyro_vkf.reference import kalman_filter
+from tests.helpers import KEY, assert_close, draw_moments, elbo, fit, local_level, noisy_walk, nuts_moments
+
+STEP, NOISE = 0.3, 0.5
+
+
+def walks_in_a_plate(y):
+    with plate("series", y.shape[1]):
+        walk = sample("walk", dist.GaussianRandomWalk(STEP, len(y)))
+    sample("y", dist.Normal(walk.T, NOISE), obs=y)
+
+
+def innovations_in_two_plates(y):
+    with plate("series", y.shape[1], dim=-2), plate("time", len(y), dim=-1):
+        steps = sample("steps", dist.Normal())
+        sample("y", dist.Normal(STEP * jnp.cumsum(steps, -1), NOISE), obs=y.T)
+
+
+def two_series_plates(y):
+    y = y.reshape(len(y), 2, -1)
+
+    def step(level, y):
+        with plate("stores", 2, dim=-2), plate("items", y.shape[-1], dim=-1):
+            level = sample("level", dist.Normal(level.T, STEP))
+            sample("y", dist.Normal(level, NOISE), obs=y)
+        return level.T, None
+
+    scan(step, jnp.zeros(y.shape[1:]).T, y)
+
+
+@pytest.mark.parametrize("model", [walks_in_a_plate, innovations_in_two_plates, two_series_plates])
+def test_series_are_told_from_time_when_both_have_one_size(model):
+    y = noisy_walk((140, 140))  # read as one joint state, this would be past the limit
+    guide, params = fit(model, y)
+    assert elbo(guide, params, y) == pytest.approx(local_level(y, STEP, NOISE).log_likelihood.sum(), rel=1e-5)
+
+
+def test_a_plate_whose_members_are_tied_is_one_joint_state():
+    def model(y):
+        def step(parts, y):
+            with plate("parts", 4):
+                parts = sample("part", dist.Normal(parts, STEP / 2))
+            sample("y", dist.Normal(parts.sum(), NOISE), obs=y)
+            return parts, None
+
+        scan(step, jnp.zeros(4), y)
+
+    y = noisy_walk(20)
+    guide, params = fit(model, y)
+    assert elbo(guide, params, y) == pytest.approx(local_level(y, STEP, NOISE).log_likelihood, abs=1e-3)
+
+
+def with_intercepts(y):
+    with plate("series", y.shape[1]):
+        intercept = sample("intercept", dist.Normal(1.0, 2.0))
+
+    def step(level, y):
+        level = sample("level", dist.Normal(level, STEP))  # it broadcasts over the plate without being in it
+        sample("y", dist.Normal(intercept + level, NOISE), obs=y)
+        return level, None
+
+    scan(step, jnp.zeros(y.shape[1]), y)
+
+
+def test_intercepts_are_inferred_and_filtered_for_new_series():
+    guide, params = fit(with_intercepts, noisy_walk((20, 3)))
+    assert guide.roles == {"intercept": "series", "level": "path"}
+    y = 3 + noisy_walk((15, 5), seed=1)
+    exact = kalman_filter(
+        y[..., None],
+        initial_mean=[1.0, 0.0],
+        initial_covariance=np.diag([4.0, 0.0]),
+        transition_matrix=1.0,
+        transition_covariance=np.diag([0.0, STEP**2]),
+        observation_matrix=[[1.0, 1.0]],
+        observation_covariance=NOISE**2,
+    )
+    assert elbo(guide, params, y) == pytest.approx(exact.log_likelihood.sum(), abs=1e-3)
+    now = guide.filter(params, y)
+    assert_close(Moments(now.mean["level"], now.sd["level"]), Moments(exact.mean[..., 1], exact.sd[..., 1]), 1e-3, 1e-3)
+    np.testing.assert_allclose(now.log_predictive, exact.log_predictive, atol=1e-3)
+
+
+def test_local_sites_are_inferred_afresh_without_a_plate():
+    def model(y):
+        start = sample("start", dist.Normal(1.0, 2.0))
+        sample("y", dist.Normal(start + sample("walk", dist.GaussianRandomWalk(STEP, len(y))), NOISE), obs=y)
+
+    guide, params = fit(model, noisy_walk(20), guide_options={"local_sites": ["start"]})
+    y = 4 + noisy_walk(20, seed=1)
+    assert guide.roles == {"start": "series", "walk": "path"}
+    assert elbo(guide, params, y) == pytest.approx(local_level(y, STEP, NOISE, 1.0, 2.0).log_likelihood, abs=1e-3)
+
+
+def gappy(y, seen, how):
+    def step(level, inputs):
+        y, seen = inputs
+        with plate("series", len(y)):
+            level = sample("level", dist.Normal(level, STEP))
+            if how == "method":
+                sample("y", dist.Normal(level, NOISE).mask(seen), obs=y)
+            elif how == "handler":
+                with handlers.mask(mask=seen):
+                    sample("y", dist.Normal(level, NOISE), obs=y)
+            else:
+                sample("y", dist.Normal(level, NOISE), obs=y, obs_mask=seen)
+        return level, None
+
+    scan(step, jnp.zeros(y.shape[1]), (y, seen))
+
+
+@pytest.mark.parametrize("how", ["method", "handler", "obs_mask"])
+def test_gaps_anywhere_and_any_filler(how):
+    y, seen = noisy_walk((20, 4)), np.ones((20, 4), bool)
+    seen[:5, 0] = seen[8:12, 1] = seen[15:, 2] = seen[:, 3] = False
+    with_nan, with_junk = np.where(seen, y, np.nan), np.where(seen, y, 1e9)
+    exact = local_level(with_nan, STEP, NOISE)
+    guide, params = fit(gappy, with_nan, seen, how)
+    assert elbo(guide, params, with_nan, seen, how) == pytest.approx(exact.log_likelihood.sum(), abs=1e-3)
+    draws = [
+        guide.sample_posterior(KEY, params, data, seen, how, sample_shape=(4000,)) for data in (with_nan, with_junk)
+    ]
+    np.testing.assert_array_equal(draws[0]["level"], draws[1]["level"])
+    if how == "obs_mask":
+        imputed = draw_moments(guide, params)["y"]
+        expected = Moments(exact.mean[~seen], np.hypot(exact.sd[~seen], NOISE))
+        assert_close(Moments(imputed.mean[~seen], imputed.sd[~seen]), expected)
+
+
+def test_a_mask_around_the_scan_may_pad_the_end():
+    def model(y, seen):
+        def step(level, y):
+            level = sample("level", dist.Normal(level, STEP))
+            sample("y", dist.Normal(level, NOISE), obs=y)
+            return level, None
+
+        with handlers.mask(mask=seen):
+            scan(step, 0.0, y)
+
+    y, seen = noisy_walk(20), np.arange(20) < 14
+    guide, params = fit(model, y, seen)
+    assert elbo(guide, params, y, seen) == pytest.approx(local_level(y[:14], STEP, NOISE).log_likelihood, abs=1e-3)
+
+
+def test_a_per_series_level_of_volatility_matches_nuts():
+    def model(y):
+        with plate("series", y.shape[1]):
+            level = sample("level", dist.Normal(0.0, 2.0))
+            walk = sample("walk", dist.GaussianRandomWalk(0.1, len(y)))
+        sample("y", dist.Normal(0.0, jnp.exp(level + walk.T)), obs=y)
+
+    y = np.random.default_rng(0).normal(size=(40, 3)) * [0.1, 1.0, 10.0]
+    found, exact = draw_moments(*fit(model, y)), nuts_moments(model, y)
+    for name in ("level", "walk"):
+        assert_close(found[name], exact[name], mean=0.12, sd=0.06)

@@ -1,0 +1,33 @@
+"""The example and the manual's code, run as a user would run them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(script, *options, cwd):
+    result = subprocess.run([sys.executable, ROOT / script, *options], cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_time_varying_regression(tmp_path):
+    printed = run("examples/tvr.py", "--quick", cwd=tmp_path)
+    assert re.search("Device: (CPU|GPU)", printed)
+    assert "r_hat" in printed
+    filter_row = next(line for line in printed.splitlines() if line.startswith("default encoder"))
+    assert filter_row.split()[3:5] == ["0.000", "1.000"]
+    saved = {path.name for path in (tmp_path / "tvr_output").iterdir() if path.stat().st_size > 1000}
+    assert saved == {"filter.png", "training.png", "variances.png", "autovkf.nc", "nuts.nc"}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md"])
+def test_the_code_in_the_manual_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
