@@ -7,10 +7,12 @@ from numpyro_vkf.encoders.observation import ObservationLSTM
 from numpyro_vkf.errors import InferenceError, ModelError
 from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.inference.filtering import Filtered
+from numpyro_vkf.objectives import FilterLoss
 
 __all__ = [
     "AutoVKF",
     "CorrectionLSTM",
+    "FilterLoss",
     "Filtered",
     "InferenceError",
     "ModelError",

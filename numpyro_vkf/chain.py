@@ -50,6 +50,14 @@ class Term:
     is_curved: bool = field(metadata={"static": True})  # they were seen not to be
 
 
+class StepSite(NamedTuple):
+    """A path or deterministic site whose every element follows from one cell."""
+
+    name: str
+    block: Block
+    is_affine: bool
+
+
 class Evaluation(NamedTuple):
     """The model at one path, with every step taking the previous state that the path gives it."""
 
@@ -78,9 +86,18 @@ class Chain(Protocol):
     def has_affine_transition(self) -> bool: ...
     @property
     def has_initial_sites(self) -> bool: ...
+    @property
+    def step_sites(self) -> tuple[StepSite, ...]: ...
+    @property
+    def slot_names(self) -> str: ...  # equal for chains whose pairs mean the same
+    @property
+    def live(self) -> Array | None: ...  # (steps, series): the cells that are inferred. The model draws later ones.
 
     def latent_slots(self) -> np.ndarray:
         """(steps, 1, d): whether a slot holds a latent value, and not a state or padding."""
+
+    def used_slots(self) -> np.ndarray:
+        """(d,): whether a slot is more than padding after row 0."""
 
     def evaluate(self, globals_: Globals, path: Array) -> Evaluation: ...
 
@@ -97,7 +114,7 @@ class Chain(Protocol):
         """The model's sites at `path`. Latent sites that nothing depends on are drawn with `key`."""
 
     def step_values(self, globals_: Globals, path: Array) -> dict[str, Array]:
-        """The path and deterministic sites that follow from each step's pair alone, time first."""
+        """The `step_sites`, with every step taking the previous state that the path gives it."""
 
     def without_observations(self) -> "Chain": ...
 
@@ -108,6 +125,11 @@ def is_linear_gaussian(chain: Chain) -> bool:
 
 def is_curved(chain: Chain) -> bool:
     return not chain.has_affine_transition or any(term.is_curved for term in chain.terms.values())
+
+
+def is_plain(chain: Chain) -> bool:
+    """Whether only the densities, and not how the path enters them, differ from a linear-Gaussian chain's."""
+    return not is_curved(chain) and not any(t.family.is_latent and any(t.family.is_scale) for t in chain.terms.values())
 
 
 def has_one_mode(chain: Chain) -> bool:

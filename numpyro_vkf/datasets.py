@@ -3,8 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +16,11 @@ from numpyro_vkf.inference.expansion import Target
 from numpyro_vkf.inference.newton import Reference
 from numpyro_vkf.inference.search import search
 from numpyro_vkf.inference.trust import require_trust
+from numpyro_vkf.reading.arguments import Arguments
+from numpyro_vkf.reading.future import split
 from numpyro_vkf.reading.model import Reading, read_chain
 from numpyro_vkf.reading.sites import ShortObservationsError
 from numpyro_vkf.reading.tracing import TracedModel, trace_model
-
-
-class Arguments(NamedTuple):
-    args: tuple
-    kwargs: dict[str, Any]
 
 
 @dataclass
@@ -55,6 +51,7 @@ class DataSets:
     def __init__(self, model: Callable, init_loc_fn: Callable | None, local_sites: Collection[str]) -> None:
         self.model, self.init_loc_fn, self.local_sites = model, init_loc_fn, local_sites
         self.training_arguments: Arguments | None = None
+        self.loaded_roles: dict[str, str] = {}  # from a saved guide
         self._training: DataSet | None = None
         self._latest: DataSet | None = None
 
@@ -64,7 +61,7 @@ class DataSets:
     @property
     def training(self) -> DataSet | None:
         if self._training is None and self.training_arguments is not None:
-            self._training = self._read(self.training_arguments, self._trace(self.training_arguments), None)
+            self._training = self.read(self.training_arguments, self.trace(self.training_arguments))
         return self._training
 
     @training.setter
@@ -75,6 +72,11 @@ class DataSets:
     def known(self) -> DataSet | None:
         return self.training or self._latest
 
+    @property
+    def roles(self) -> dict[str, str]:
+        """Of the data that the params were trained on, as far as that is known."""
+        return self.loaded_roles or (dict(self.known.reading.roles) if self.known else {})
+
     def resolve(self, arguments: Arguments, *, predicting: bool = False) -> DataSet:
         """The data set in `arguments`, or the training data if they hold no observations."""
         training = self.training
@@ -83,7 +85,7 @@ class DataSets:
                 return training
             self._require_no_arguments()
         try:
-            traced = self._trace(arguments)
+            traced = self.trace(arguments)
         except ShortObservationsError as short:
             # NumPyro's way to forecast: the guide covers the observed steps, and the model continues from them.
             if training and predicting and self._repeats_training(arguments, {short.name: np.shape(short.value)}):
@@ -111,10 +113,19 @@ class DataSets:
             for data in (training, self._latest):
                 if data and data.digest == traced.digest:
                     return data
-        data = self._read(arguments, traced, self.known)
+        data = self.read(arguments, traced)
         if data.digest:
             self._latest = data
         return data
+
+    def split(self, arguments: Arguments, num_observed: int) -> tuple[DataSet, dict[str, tuple]]:
+        """The history in `arguments`, and the index of each site's later elements."""
+        if not is_concrete((arguments, num_observed)):
+            raise ModelError("`forecast` checks its data. Call it outside `jax.jit`, or close over the data.")
+        with jax.core.eval_context():
+            data = self.read(arguments, self.trace(arguments, has_placeholders=True))
+            reading, later = split(self.model, arguments, data.reading, num_observed)
+        return DataSet(arguments, reading, data.digest), later
 
     def is_training(self, arguments: Arguments) -> Array | bool:
         """Whether `arguments`, which may be tracers, equal the training data."""
@@ -126,12 +137,16 @@ class DataSets:
             return False
         return jnp.stack([jnp.array_equal(a, b, equal_nan=True) for t, a, b in zip(traced, new, old) if t]).all()
 
-    def _trace(self, arguments: Arguments) -> TracedModel:
-        return trace_model(partial(self.model, *arguments.args, **arguments.kwargs), self.init_loc_fn)
+    def trace(self, arguments: Arguments, *, has_placeholders: bool = False) -> TracedModel:
+        return trace_model(arguments.bind(self.model), self.init_loc_fn, has_placeholders=has_placeholders)
 
-    def _read(self, arguments: Arguments, traced: TracedModel, earlier: DataSet | None) -> DataSet:
+    def read(self, arguments: Arguments, traced: TracedModel, *, is_made_up: bool = False) -> DataSet:
+        earlier = None if arguments is self.training_arguments else self.known
+        roles = self.loaded_roles or (earlier.reading.layout.roles if earlier else {})
+        known_globals = [name for name, role in roles.items() if role == "global"]
+        like = None if earlier is None or is_made_up else earlier.reading
         with at_once(traced.program):
-            reading = read_chain(traced, self.local_sites, earlier.reading if earlier else None)
+            reading = read_chain(traced, self.local_sites, known_globals, like, is_made_up=is_made_up)
         return DataSet(arguments, reading, traced.digest if traced.is_concrete else None)
 
     def _require_no_arguments(self) -> None:

@@ -11,17 +11,21 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from numpyro.infer.autoguide import AutoGuide
 
-from numpyro_vkf.datasets import Arguments, DataSet, DataSets
-from numpyro_vkf.eager import at_once, is_concrete
+from numpyro_vkf.chain import is_plain
+from numpyro_vkf.datasets import DataSet, DataSets
+from numpyro_vkf.eager import at_once, is_concrete, require
 from numpyro_vkf.encoders.base import Encoder
 from numpyro_vkf.encoders.correction import CorrectionLSTM
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.expansion import Target
-from numpyro_vkf.inference.filtering import Filtered, filter_chain
+from numpyro_vkf.inference.filtering import Filtered, Report, filter_chain
 from numpyro_vkf.inference.newton import Reference
 from numpyro_vkf.inference.posterior import Posterior, draw, finite_draws
 from numpyro_vkf.inference.search import search
+from numpyro_vkf.inference.trust import raise_for_strain
 from numpyro_vkf.params import param_names, posterior_from, starting_params
+from numpyro_vkf.reading.arguments import Arguments
+from numpyro_vkf.streaming import Stream, form_of
 
 Params = Mapping[str, Any]
 
@@ -48,6 +52,7 @@ class AutoVKF(AutoGuide):
         prefix: Starts the name of each of the guide's params.
         init_loc_fn: A NumPyro init strategy for the globals. By default they start at their priors' centres.
         create_plates: A function of the model's arguments that creates plates. They may not be subsampled.
+        filter_quantiles: The levels of the quantiles that `filter` and `update` give. `()` saves their time.
     """
 
     def __init__(
@@ -59,9 +64,14 @@ class AutoVKF(AutoGuide):
         prefix: str = "auto",
         init_loc_fn: Callable | None = None,
         create_plates: Callable | None = None,
+        filter_quantiles: Sequence[float] = (0.05, 0.5, 0.95),
     ) -> None:
         super().__init__(model, prefix=prefix, init_loc_fn=init_loc_fn, create_plates=create_plates)
         self.encoder = CorrectionLSTM() if encoder is None else encoder
+        self.filter_quantiles = tuple(map(float, filter_quantiles))
+        if not all(0 < level < 1 for level in self.filter_quantiles):
+            raise ValueError(f"filter_quantiles must lie strictly between 0 and 1, but are {self.filter_quantiles}.")
+        self._streams: dict[tuple, Stream] = {}
         self.data_sets = DataSets(
             model, init_loc_fn, (local_sites,) if isinstance(local_sites, str) else tuple(local_sites)
         )
@@ -69,9 +79,9 @@ class AutoVKF(AutoGuide):
     @property
     def roles(self) -> dict[str, str]:
         """Each latent site's role: "global", "series", "initial" or "path"."""
-        if (data := self.data_sets.known) is None:
+        if not (roles := self.data_sets.roles):
             raise ModelError("This guide has seen no data, so it has no roles yet. Run `svi.init` or `svi.run` first.")
-        return dict(data.reading.roles)
+        return dict(roles)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         predicting = numpyro.get_mask() is False
@@ -133,7 +143,7 @@ class AutoVKF(AutoGuide):
         """
         _, posterior, start = self._checked_posterior(params, args, kwargs)
         draws = finite_draws(posterior, start, rng_key, math.prod(sample_shape), mirrored=False)
-        return jax.tree.map(lambda x: x.reshape((*sample_shape, *x.shape[1:])), draws)
+        return _shaped(draws, sample_shape)
 
     def quantiles(self, params: Params, quantiles: Sequence[float], /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """Elementwise quantiles of every site, of shape (len(quantiles), *site's shape), from fixed draws.
@@ -168,6 +178,65 @@ class AutoVKF(AutoGuide):
             now = guide.filter(params, x, y)
             now.mean["z"], now.sd["z"], now.log_predictive  # time on axis 0
         """
-        data, posterior, _ = self._checked_posterior(params, args, kwargs)
-        filtered = filter_chain(posterior, data.reading.observed_rows)
-        return filtered._replace(log_predictive=filtered.log_predictive.reshape(-1, *data.reading.series_shape))
+        data = self.data_sets.resolve(Arguments(args, kwargs))
+        posterior, reading = posterior_from(data, params, self.encoder, self.prefix), data.reading
+        if not is_plain(posterior.chain):
+            self._start(data, posterior, predicting=True)  # what misleads the smoother misleads the filter too
+        report = Report(reading.observed_rows, reading.series_shape, self.filter_quantiles)
+        filtered, strain = filter_chain(posterior, None, report)
+        require(raise_for_strain, strain)
+        return filtered
+
+    def update(self, params: Params, now: Filtered, /, *args: Any, **kwargs: Any) -> Filtered:
+        """Continue `now` with one step or many. The arguments and the results are for the new steps only.
+
+        The first call for each shape checks that the model can be read in pieces, and compiles.
+
+        Example::
+
+            now = guide.update(params, now, x[t : t + 1], y[t : t + 1])
+            now.mean["z"][-1]
+        """
+        if not isinstance(now, Filtered):
+            raise ModelError("After `params`, `update` takes what `filter` or `update` returned, then the new data.")
+        piece = Arguments(args, kwargs)
+        form, numbers = form_of(piece)
+        if (stream := self._streams.get(form := (form, now.state.pair.shape))) is None:
+            stream = Stream(self.data_sets, self.encoder, self.prefix, self.filter_quantiles, (params, now.state, piece))
+            self._streams[form] = stream
+        return stream.update(params, now.state, piece, numbers)
+
+    def forecast(
+        self,
+        rng_key: Array,
+        params: Params,
+        /,
+        *args: Any,
+        num_observed: int,
+        sample_shape: tuple[int, ...] = (),
+        **kwargs: Any,
+    ) -> dict[str, Array]:
+        """Draws of every site, the observed ones included, at the steps after the first `num_observed`.
+
+        The arguments cover the history and the future together. Observations after `num_observed` are placeholders,
+        and may be anything. Each result is (*sample_shape, *site's shape) with only the later steps on its time axis.
+        Sites that have no time axis, such as the globals, come whole.
+
+        Example::
+
+            y_padded = jnp.concatenate([y, jnp.zeros(12)])
+            guide.forecast(key, params, x_all, y_padded, num_observed=len(y), sample_shape=(1000,))["y"]  # (1000, 12)
+        """
+        data, later = self.data_sets.split(Arguments(args, kwargs), num_observed)
+        posterior = posterior_from(data, params, self.encoder, self.prefix)
+        start = self._start(data, posterior, predicting=True)
+        draws = finite_draws(posterior, start, rng_key, math.prod(sample_shape), mirrored=False)
+        draws = {name: jax.tree.map(lambda x, i=index: x[:, *i], draws[name]) for name, index in later.items()}
+        return _shaped(draws, sample_shape)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_streams": {}}
+
+
+def _shaped(draws: dict[str, Array], sample_shape: tuple[int, ...]) -> dict[str, Array]:
+    return jax.tree.map(lambda x: x.reshape((*sample_shape, *x.shape[1:])), draws)

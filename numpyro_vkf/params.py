@@ -15,7 +15,7 @@ from numpyro_vkf.encoders.base import Encoder, Scales
 from numpyro_vkf.errors import InferenceError, ModelError
 from numpyro_vkf.inference.expansion import Target
 from numpyro_vkf.inference.globals import GlobalPosterior, trainable
-from numpyro_vkf.inference.likelihood import observed_rows, observed_slots
+from numpyro_vkf.inference.likelihood import find_observed, observed_factors
 from numpyro_vkf.inference.posterior import Learned, Posterior
 from numpyro_vkf.inference.startup import fit_start
 from numpyro_vkf.reading.model import Reading
@@ -44,8 +44,8 @@ def _posterior(data: DataSet, encoder: Encoder, learned: Learned) -> Posterior:
             "inside the series' plate, or train on these data."
         )
     inputs = encoder.inputs(chain, *data.arguments)
-    slots = None if inputs is None else observed_slots(Target(chain, data.reading.start))
-    return Posterior(chain, learned, inputs, slots, encoder, tuple(shapes.items()))
+    observed = None if inputs is None else find_observed(Target(chain, data.reading.start))
+    return Posterior(chain, learned, inputs, observed, encoder, tuple(shapes.items()))
 
 
 def posterior_from(data: DataSet, params: Mapping[str, Any], encoder: Encoder, prefix: str) -> Posterior:
@@ -92,7 +92,7 @@ def starting_params(
     if posterior.inputs is not None:
         sd = np.zeros(0) if globals_ is None else globals_.sd
         scales = Scales(
-            *jax.device_get((posterior.inputs, posterior.centre, sd, start.path, observed_rows(target, start)))
+            *jax.device_get((posterior.inputs, posterior.centre, sd, start.path, observed_factors(target, start)))
         )
     weights = {name: given[f"{prefix}_{name}"] for name in encoder.weight_names}
     own |= encoder.initial_weights(scales, None if any(value is None for value in weights.values()) else weights)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -21,7 +22,12 @@ class Scales(NamedTuple):
     globals_mean: np.ndarray
     globals_sd: np.ndarray
     path: np.ndarray  # (steps, series, d): the posterior mean
-    observed_rows: np.ndarray  # (steps, series, r, d): the observations' own factors
+    observed_factors: np.ndarray  # (steps, series, r, d): the observations' own factors
+
+
+class Observed(NamedTuple):
+    steps: Array  # (steps, series): the cells that have an observation
+    slots: Array  # (d,): the slots that observations depend on
 
 
 class Encoder:
@@ -37,9 +43,11 @@ class Encoder:
         """What it reads of the model's arguments."""
         return None
 
-    def observation_factors(self, weights: Weights, inputs: Any, globals_: Array, seen: Any) -> Regression | None:
-        """Factors to use in place of the model's likelihood. `seen` (steps, series, d) marks the observed slots."""
-        return None
+    def observation_factors(
+        self, weights: Weights, inputs: Any, globals_: Array, observed: Any, memory: Array | None
+    ) -> tuple[Regression | None, Array]:
+        """Factors to use in place of the model's likelihood, and the memory from which later steps go on."""
+        return None, jnp.zeros(0)
 
     def noise_shape(self, weights: Weights, misfit: Misfit) -> NoiseShape | None:
         return None

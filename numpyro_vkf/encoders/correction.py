@@ -34,7 +34,7 @@ class CorrectionLSTM(Encoder):
 
     def noise_shape(self, weights: Weights, misfit: Misfit) -> NoiseShape:
         features = jnp.arcsinh(3 * misfit.features)
-        hidden = run_lstm(weights["lstm_input"], weights["lstm_hidden"], features, reverse=True)
+        hidden, _ = run_lstm(weights["lstm_input"], weights["lstm_hidden"], features, reverse=True)
         read = with_bias(jnp.concatenate([hidden, features], -1))
         outputs = jnp.matmul(read, weights["lstm_output"], precision="highest")
         outputs = 0.1 * outputs * jnp.tanh(3 * misfit.size)[..., None]

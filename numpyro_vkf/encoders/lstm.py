@@ -18,8 +18,10 @@ def initial_lstm(features: int, hidden_size: int) -> tuple[np.ndarray, np.ndarra
     return from_input, random.normal(size=(hidden_size, 4 * hidden_size)) / np.sqrt(4 * hidden_size)
 
 
-def run_lstm(from_input: Array, from_hidden: Array, inputs: Array, *, reverse: bool = False) -> Array:
-    """Hidden states (time, ..., hidden) for `inputs` (time, ..., features)."""
+def run_lstm(
+    from_input: Array, from_hidden: Array, inputs: Array, memory: Array | None = None, *, reverse: bool = False
+) -> tuple[Array, Array]:
+    """Hidden states (time, ..., hidden) for `inputs` (time, ..., features), and the last memory (2, ..., hidden)."""
 
     def step(state: tuple[Array, Array], drive: Array) -> tuple[tuple[Array, Array], Array]:
         hidden, cell = state
@@ -29,5 +31,6 @@ def run_lstm(from_input: Array, from_hidden: Array, inputs: Array, *, reverse: b
         return (hidden, cell), hidden
 
     drives = jnp.matmul(with_bias(inputs), from_input, precision="highest")
-    zeros = jnp.zeros((*inputs.shape[1:-1], len(from_hidden)), drives.dtype)
-    return lax.scan(step, (zeros, zeros), drives, reverse=reverse)[1]
+    memory = jnp.zeros((2, *inputs.shape[1:-1], len(from_hidden)), drives.dtype) if memory is None else memory
+    last, hidden = lax.scan(step, (memory[0], memory[1]), drives, reverse=reverse)
+    return hidden, jnp.stack(last)

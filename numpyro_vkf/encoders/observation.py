@@ -11,7 +11,7 @@ from jax import Array
 from scipy.linalg import block_diag
 
 from numpyro_vkf.chain import Chain
-from numpyro_vkf.encoders.base import Encoder, Scales, Weights
+from numpyro_vkf.encoders.base import Encoder, Observed, Scales, Weights
 from numpyro_vkf.encoders.lstm import initial_lstm, run_lstm, with_bias
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.gaussian.factors import Regression
@@ -71,12 +71,12 @@ class ObservationLSTM(Encoder):
         standardise = np.block([[np.diag(1 / sd), np.zeros((len(sd), 1))], [-mean / sd, 1.0]])
 
         # One unit of an output is a typical row of the likelihood, or one sd of its residual about the mean path.
-        information = np.sqrt((scales.observed_rows**2).sum(2).mean((0, 1)))
+        information = np.sqrt((scales.observed_factors**2).sum(2).mean((0, 1)))
         information = np.where(information > 0, information, 1.0)
         centre, sway = scales.path[1:].mean((0, 1)), scales.path[1:].std((0, 1))
-        residual = np.sqrt(1 + np.max(information * sway * (scales.observed_rows != 0).any((0, 1, 2))) ** 2)
+        residual = np.sqrt(1 + np.max(information * sway * (scales.observed_factors != 0).any((0, 1, 2))) ** 2)
         row_units = np.block([[np.diag(information), (information * centre)[:, None]], [np.zeros(size), residual]])
-        units = np.kron(np.eye(scales.observed_rows.shape[2]), row_units)
+        units = np.kron(np.eye(scales.observed_factors.shape[2]), row_units)
 
         # The skip takes long steps and the LSTM short ones, so that the LSTM learns only what is not linear.
         read = block_diag(np.eye(hidden) / hidden, _SKIP_STEP * standardise)
@@ -84,7 +84,7 @@ class ObservationLSTM(Encoder):
         output = 0.03 * np.random.default_rng(1).normal(size=(len(read), len(units)))
         output[:hidden] = 0
         # R and -R are equally good, and a start at zero can settle on each for a part of the inputs' range.
-        output[-1] += np.pad(scales.observed_rows.mean((0, 1)) / information, ((0, 0), (0, 1))).ravel() / _SKIP_STEP
+        output[-1] += np.pad(scales.observed_factors.mean((0, 1)) / information, ((0, 0), (0, 1))).ravel() / _SKIP_STEP
         values = given or dict(zip(self.weight_names, [standardise @ from_input, from_hidden, read @ output @ units]))
         return {
             "lstm_input": whitened(values["lstm_input"], standardise, np.eye(4 * hidden)),
@@ -92,13 +92,16 @@ class ObservationLSTM(Encoder):
             "lstm_output": whitened(values["lstm_output"], read, units),
         }
 
-    def observation_factors(self, weights: Weights, inputs: Array, globals_: Array, seen: Array) -> Regression:
-        inputs = jnp.where(seen[1:].any(-1, keepdims=True), inputs, 0.0)  # a gap's filler must change nothing
+    def observation_factors(
+        self, weights: Weights, inputs: Array, globals_: Array, observed: Observed, memory: Array | None
+    ) -> tuple[Regression, Array]:
+        seen = observed.steps[..., None]
+        inputs = jnp.where(seen[1:], inputs, 0.0)  # a gap's filler must change nothing
         inputs = jnp.concatenate([inputs, jnp.broadcast_to(globals_, (*inputs.shape[:2], len(globals_)))], -1)
-        hidden = run_lstm(weights["lstm_input"], weights["lstm_hidden"], inputs)
+        hidden, memory = run_lstm(weights["lstm_input"], weights["lstm_hidden"], inputs, memory)
         read = with_bias(jnp.concatenate([hidden, inputs], -1))
         outputs = jnp.matmul(read, weights["lstm_output"], precision="highest")
-        outputs = _calm_gradient(outputs.reshape(*inputs.shape[:2], -1, seen.shape[-1] + 1))
+        outputs = _calm_gradient(outputs.reshape(*inputs.shape[:2], -1, len(observed.slots) + 1))
         outputs = jnp.pad(outputs, ((1, 0), (0, 0), (0, 0), (0, 0)))
         # A factor on other slots could report an observation one step late: fine for a smoother, wrong for a filter.
-        return Regression(outputs[..., :-1] * seen[:, :, None], outputs[..., -1] * seen.any(-1, keepdims=True))
+        return Regression(outputs[..., :-1] * (seen & observed.slots)[:, :, None], outputs[..., -1] * seen), memory

@@ -10,6 +10,13 @@ from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Factors, Transition
 from numpyro_vkf.gaussian.linalg import invert_upper, log_diagonal, matmul, matvec, squared_norm, triangularise, vecmat
 
 
+class Belief(NamedTuple):
+    """The Gaussian over the state that a step receives."""
+
+    mean: Array  # (series, n)
+    root: Array  # (series, n, n)
+
+
 class Pairs(NamedTuple):
     """The Gaussian over each step's pair, given the factors up to and including that step."""
 
@@ -18,9 +25,9 @@ class Pairs(NamedTuple):
     log_normaliser: Array  # (steps, series); what the step adds to the log evidence
 
 
-def _condition(mean: Array, root: Array, factors: Factors) -> Pairs:
+def absorb(belief: Belief, factors: Factors) -> Pairs:
     """One step, given s = mean + root ξ with ξ standard normal. Solving for (ξ, u) lets `root` be singular."""
-    level, gradient, rows = factors
+    (mean, root), (level, gradient, rows) = belief, factors
     states, size = mean.shape[-1], rows.shape[-1]
     before = jnp.pad(mean, ((0, 0), (0, size - states)))
     basis = jnp.broadcast_to(jnp.eye(size), (len(mean), size, size)).at[:, :states, :states].set(root)
@@ -35,13 +42,23 @@ def _condition(mean: Array, root: Array, factors: Factors) -> Pairs:
     return Pairs(before + matvec(root, target + pull), root, level + (size - states) * HALF_LOG_TWO_PI)
 
 
-def filter_pairs(factors: Factors, transition: Transition) -> Pairs:
-    def advance(belief: tuple[Array, Array], step: tuple[Factors, Transition]) -> tuple[tuple[Array, Array], Pairs]:
-        pair, (matrix, defect) = _condition(*belief, step[0]), step[1]
-        return (matvec(matrix, pair.mean) + defect, triangularise(matmul(matrix, pair.root).mT).mT), pair
+def hand_on(pair: Pairs, transition: Transition) -> Belief:
+    matrix, defect = transition
+    return Belief(matvec(matrix, pair.mean) + defect, triangularise(matmul(matrix, pair.root).mT).mT)
 
-    series = factors.level.shape[1]
-    no_state = jnp.zeros((series, 0)), jnp.zeros((series, 0, 0))
-    belief, first = advance(no_state, jax.tree.map(lambda x: x[0], (factors, transition)))
-    later = lax.scan(advance, belief, jax.tree.map(lambda x: x[1:], (factors, transition)))[1]
-    return jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), first, later)
+
+def filter_pairs(factors: Factors, transition: Transition, resume: Belief | None = None) -> tuple[Pairs, Belief]:
+    """Also returns what the last step hands on. With `resume`, step 1 receives that, and step 0 is left at zero."""
+
+    def advance(belief: Belief, step: tuple[Factors, Transition]) -> tuple[Belief, Pairs]:
+        pair = absorb(belief, step[0])
+        return hand_on(pair, step[1]), pair
+
+    _, series, size = factors.gradient.shape
+    if resume is None:
+        no_state = Belief(jnp.zeros((series, 0)), jnp.zeros((series, 0, 0)))
+        resume, first = advance(no_state, jax.tree.map(lambda x: x[0], (factors, transition)))
+    else:
+        first = Pairs(jnp.zeros((series, size)), jnp.zeros((series, size, size)), jnp.zeros(series))
+    last, later = lax.scan(advance, resume, jax.tree.map(lambda x: x[1:], (factors, transition)))
+    return jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), first, later), last

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from numpyro_vkf.chain import Chain, Evaluation, Globals
 from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Factors, Regression, Transition, multiply
-from numpyro_vkf.gaussian.linalg import matmul, matvec, total, vecmat
+from numpyro_vkf.gaussian.linalg import matmul, matvec, squared_norm, total, vecmat
 from numpyro_vkf.inference.quadrature import Quadratic, first_spread, fit_quadratic, next_spread
 
 Spreads = dict[str, Array]  # for each term that is not Gaussian, its coordinates' covariance (*elements, k, k)
@@ -81,10 +82,11 @@ def expand(target: Target, path: Array, spreads: Spreads) -> Expansion:
 
 def _padding(chain: Chain, path: Array) -> dict[str, Factors]:
     """Standard normal factors on the slots that hold nothing, so that every step has the same shape."""
-    empty = ~chain.latent_slots()
-    empty[1:, :, : chain.states] = False
-    if not empty.any():
+    is_free, is_latent = np.ones_like(chain.latent_slots()), chain.latent_slots()
+    is_free[1:, :, : chain.states] = False
+    if chain.live is None and (is_free == is_latent).all():
         return {}
+    empty = is_free & ~(is_latent if chain.live is None else is_latent & chain.live[..., None])
     weight = jnp.broadcast_to(jnp.asarray(empty, float), path.shape)
     level = -total(weight * (HALF_LOG_TWO_PI + 0.5 * path**2))
     return {"the padding": Factors(level, -weight * path, weight[..., None] * jnp.eye(path.shape[-1]))}
@@ -109,6 +111,19 @@ def next_spreads(chain: Chain, expansion: Expansion, spreads: Spreads, roots: Ar
         count = term.placement.total(jnp.ones_like(apart))
         distance = jnp.maximum(distance, term.placement.total(apart**2) / jnp.maximum(count, 1))
     return moved, distance
+
+
+def rounding(chain: Chain, expansion: Expansion, path: Array) -> dict[str, Array]:
+    """By term: the RMS spacing of floats, in units of its noise."""
+    spacings = {}
+    for name, term in chain.terms.items():
+        density, jacobian = expansion.at.densities[name], expansion.jacobians[name]
+        counts = term.family.weight(density)[..., None] > 0
+        stiffness = jnp.sqrt(squared_norm(expansion.quadratics[name].root.mT))
+        magnitude = jnp.abs(jacobian * term.placement.gather(path)[..., None, :]).max(-1)
+        spacing = jnp.finfo(path.dtype).eps * jnp.maximum(magnitude, term.family.magnitude(density)[..., None])
+        spacings[name] = jnp.sqrt(jnp.sum(jnp.where(counts, spacing * stiffness, 0.0) ** 2) / counts.sum().clip(1))
+    return spacings
 
 
 def squared_sds(step: Array, path: Array, roots: Array) -> Array:

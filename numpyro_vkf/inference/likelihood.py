@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_vkf.chain import Term
+from numpyro_vkf.chain import Chain, Term
 from numpyro_vkf.eager import jit_once
+from numpyro_vkf.encoders.base import Observed
+from numpyro_vkf.gaussian.filter import Pairs
 from numpyro_vkf.gaussian.linalg import matmul
 from numpyro_vkf.inference.expansion import Target, expand, first_spreads
 from numpyro_vkf.inference.newton import Reference
@@ -17,29 +19,32 @@ def _observed(target: Target) -> dict[str, Term]:
 
 
 @jax.jit
-def observed_slots(target: Target) -> Array:
-    """(steps, series, d): the slots that observations depend on, at the steps that have any."""
+def find_observed(target: Target) -> Observed:
     path = target.chain.prior_path(target.globals_) + 0.01  # slopes are often zero at the prior's centre
     expansion = expand(target, path, first_spreads(target, path))
     slots, steps = jnp.zeros(path.shape[-1], bool), jnp.zeros(path.shape[:2], bool)
     for name, term in _observed(target).items():
         slots |= (expansion.jacobians[name] != 0).reshape(-1, len(slots)).any(0)
         steps |= term.placement.total(term.family.weight(expansion.at.densities[name])) > 0
-    return steps[..., None] & slots
+    return Observed(steps, slots)
 
 
 @jit_once
-def observed_rows(target: Target, reference: Reference) -> Array:
+def observed_factors(target: Target, reference: Reference) -> Array:
     """(steps, series, r, d): the square-root precision that the observations give each pair."""
     parts = expand(target, reference.path, reference.spreads).parts
     return jnp.concatenate([parts[name].rows for name in _observed(target)], -2)
 
 
-def expected_log_likelihood(target: Target, mean: Array, root: Array) -> Array:
-    """(steps, series), with each pair Gaussian."""
-    _, _, at, jacobians, _ = expand(target, mean, first_spreads(target, mean))
-    total = jnp.zeros(mean.shape[:2])
-    for name, term in _observed(target).items():
+def step_objectives(chain: Chain, target: Target, pairs: Pairs) -> Array:
+    """(steps, series): each step's ELBO given the Gaussian before it, for `pairs` that were filtered from `target`."""
+    if target.extra is None:
+        return pairs.log_normaliser
+    # The encoder's factors are not normalised: take them out again, and put the likelihood in.
+    (mean, root, total), whole = pairs, Target(chain, target.globals_)
+    total -= target.extra.around(mean).level - 0.5 * jnp.sum(matmul(target.extra.rows, root) ** 2, (-2, -1))
+    _, _, at, jacobians, _ = expand(whole, mean, first_spreads(whole, mean))
+    for name, term in _observed(whole).items():
         element = term.family, at.densities[name], at.coordinates[name]
         spread = spread_of(*element, matmul(jacobians[name], term.placement.gather(root)))
         total += term.placement.total(expected_log_density(*element, spread))

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from numpyro_vkf.chain import Chain, Globals
 from numpyro_vkf.eager import jit_once, require
-from numpyro_vkf.encoders.base import Encoder, Weights
+from numpyro_vkf.encoders.base import Encoder, Observed, Weights
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.inference.conditional import Conditional, condition, draw_path, settle_nearby
 from numpyro_vkf.inference.expansion import Target
@@ -39,7 +39,7 @@ class Posterior:
     chain: Chain
     learned: Learned
     inputs: Array | None  # the encoder's
-    observed_slots: Array | None  # (steps, series, d), where the encoder has inputs
+    observed: Observed | None  # where the encoder has inputs
     encoder: Encoder = field(metadata={"static": True})
     global_shapes: tuple[tuple[str, tuple[int, ...]], ...] = field(metadata={"static": True})
 
@@ -53,8 +53,13 @@ class Posterior:
 
     def target(self, vector: Array) -> Target:
         """The path's density as the encoder sees it."""
-        extra = self.encoder.observation_factors(self.learned.encoder, self.inputs, vector, self.observed_slots)
-        return Target(self.chain if extra is None else self.chain.without_observations(), self.named(vector), extra)
+        return self.resumed_target(vector, None)[0]
+
+    def resumed_target(self, vector: Array, memory: Array | None) -> tuple[Target, Array]:
+        """`target` for an encoder that has read earlier steps, and its memory after these."""
+        extra, memory = self.encoder.observation_factors(self.learned.encoder, self.inputs, vector, self.observed, memory)
+        chain = self.chain if extra is None else self.chain.without_observations()
+        return Target(chain, self.named(vector), extra), memory
 
     def chunk(self, count: int) -> int:
         """How many of `count` draws to work on at once."""

@@ -53,7 +53,7 @@ def _filter_start(target: Target, prior: Reference, pin: Regression) -> Referenc
     """The smoother that goes with a filter: it follows the data where a search from the prior would be trapped."""
     later_steps = len(prior.path) - 1
     pin = jax.tree.map(lambda x: jnp.pad(x, [(0, later_steps)] + [(0, 0)] * (x.ndim - 1)), pin)
-    _, path, spreads, _ = run_filter(target, prior.path, pin)
+    _, path, spreads, *_ = run_filter(target, prior.path, pin)
     expansion = expand(target, path, spreads)
     policy = smooth(expansion.factors, expansion.transition).policy
     step = roll_out(expansion.transition, policy.gain, policy.offsets(jnp.zeros_like(path)))

@@ -11,13 +11,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_vkf.gaussian.factors import Regression, multiply
-from numpyro_vkf.gaussian.filter import Pairs, filter_pairs
+from numpyro_vkf.gaussian.filter import Belief, Pairs, filter_pairs
 from numpyro_vkf.gaussian.linalg import matvec
-from numpyro_vkf.inference.expansion import Spreads, Target, expand, first_spreads, next_spreads, squared_sds
+from numpyro_vkf.inference.expansion import Spreads, Target, expand, first_spreads, next_spreads, rounding, squared_sds
 
 _TOLERANCE = 0.01  # in posterior sds
 _PATIENCE = 60  # sweeps that one step may take once all before it have settled
 _LONGEST_MOVE = 1.5  # of a log rate, a log scale or a logit in one sweep
+
+
+class Handover(NamedTuple):
+    """Where a filter stopped."""
+
+    pair: Array  # (series, d): the state that the last step hands on, and that step's latent values
+    belief: Belief  # about that state, so that a move too small for its last digit is not lost
 
 
 class Sweeps(NamedTuple):
@@ -25,6 +32,8 @@ class Sweeps(NamedTuple):
     path: Array  # where the last sweep expanded each step
     spreads: Spreads
     change: Array  # (steps, series): what the last sweep still asked for, in posterior sds
+    rounding: dict[str, Array]
+    handover: Handover
 
 
 class _Progress(NamedTuple):
@@ -34,10 +43,18 @@ class _Progress(NamedTuple):
     is_settled: Array  # (steps, series)
 
 
+def resume_filter(target: Target, handover: Handover) -> Sweeps:
+    """Filter the chain's steps as the continuation of earlier ones. Its row 0 is ignored."""
+    return run_filter(target, jnp.broadcast_to(handover.pair, target.chain.shape), resume=handover.belief)
+
+
 @jax.jit
-def run_filter(target: Target, prior_path: Array, pin: Regression | None = None) -> Sweeps:
-    """`pin` is a further factor, with which a search chooses where the filter starts."""
-    chain, grid = target.chain, prior_path.shape[:2]
+def run_filter(target: Target, prior_path: Array, pin: Regression | None = None, resume: Belief | None = None) -> Sweeps:
+    """`pin` is a further factor, with which a search chooses where the filter starts.
+
+    `resume` takes the place of row 0, and is about the first state of `prior_path`.
+    """
+    chain, grid, states = target.chain, prior_path.shape[:2], target.chain.states
     prior_spreads = first_spreads(target, prior_path)
 
     def by_cell(condition: Array, then: Spreads, otherwise: Spreads) -> Spreads:
@@ -45,13 +62,15 @@ def run_filter(target: Target, prior_path: Array, pin: Regression | None = None)
         return jax.tree.map(jnp.where, conditions, then, otherwise)
 
     def sweep(state: tuple[Sweeps, _Progress]) -> tuple[Sweeps, _Progress]:
-        (_, path, spreads, _), progress = state
+        (_, path, spreads, *_), progress = state
         expansion = expand(target, path, spreads)
         factors = expansion.factors if pin is None else multiply([expansion.factors, pin.around(path)])
-        pairs = filter_pairs(factors, expansion.transition)
+        before = resume and resume._replace(mean=(prior_path - path)[1, :, :states] + resume.mean)
+        pairs, last = filter_pairs(factors, expansion.transition, before)
         step = pairs.mean
         moved_spreads, distance = next_spreads(chain, expansion, spreads, pairs.root)
         change = jnp.sqrt(squared_sds(step, path, pairs.root) + 0.25 * distance)
+        change = change if resume is None else change.at[0].set(0)
 
         # A cell whose step turns back is overshooting.
         variance = jnp.sum(pairs.root**2, -1)
@@ -79,11 +98,19 @@ def run_filter(target: Target, prior_path: Array, pin: Regression | None = None)
             jnp.where(is_settled[..., None], path, moved),
             by_cell(is_settled, spreads, by_cell(is_lost, prior_spreads, moved_spreads)),
             change,
+            rounding(chain, expansion, path),
+            _handover(expansion.at.following[-1], last, (path + step)[-1, :, states:]),
         )
         return result, _Progress(jnp.nan_to_num(step), length, waited, is_settled)
 
     zeros = jnp.zeros(grid)
     pairs = Pairs(prior_path, jnp.zeros((*prior_path.shape, prior_path.shape[-1])), zeros)
     progress = _Progress(jnp.zeros_like(prior_path), zeros + 1, zeros, zeros > 0)
-    start = Sweeps(pairs, prior_path, prior_spreads, zeros), progress
-    return lax.while_loop(lambda state: ~state[1].is_settled.all(), sweep, start)[0]
+    handover = Handover(prior_path[0], Belief(prior_path[0, :, :states], pairs.root[0, :, :states, :states]))
+    start = Sweeps(pairs, prior_path, prior_spreads, zeros, dict.fromkeys(chain.terms, jnp.zeros(())), handover)
+    return lax.while_loop(lambda state: ~state[1].is_settled.all(), sweep, (start, progress))[0]
+
+
+def _handover(state: Array, belief: Belief, latents: Array) -> Handover:
+    mean = state + belief.mean
+    return Handover(jnp.concatenate([mean, latents], -1), belief._replace(mean=(state - mean) + belief.mean))

@@ -14,7 +14,8 @@ from numpyro_vkf.gaussian.factors import multiply
 from numpyro_vkf.gaussian.linalg import matmul, matvec, squared_norm
 from numpyro_vkf.gaussian.smoother import pair_roots, roll_out, smooth
 from numpyro_vkf.inference.conditional import Conditional, draw_path
-from numpyro_vkf.inference.expansion import Expansion, Target, expand
+from numpyro_vkf.inference.expansion import Expansion, Target, expand, rounding
+from numpyro_vkf.inference.filtering import Strain
 from numpyro_vkf.inference.newton import Reference
 from numpyro_vkf.inference.search import Found
 
@@ -27,7 +28,7 @@ _LARGEST_DISAGREEMENT = 0.3
 
 
 class Doubts(NamedTuple):
-    rounding: dict[str, Array]  # by term: the RMS spacing of floats, in units of its noise or of its posterior sd
+    rounding: dict[str, Array]  # by term: the RMS spacing of floats, in units of its noise
     drift: Array  # between the guide's states and those that the model recomputes, in posterior sds
     funnel: dict[str, Array]  # by latent term: the log of how much too narrow its uncertain scale makes the path
     shortfall: Array  # (series,): nats per step by which real draws fit a curved model worse than its expansion
@@ -40,21 +41,18 @@ def _measure(target: Target, found: Found) -> Doubts:
     chain, best = target.chain, found.best
     expansion = expand(target, best.path, best.spreads)
     replayed = target.evaluate(chain.replay(target.globals_, best.path))
-    eps, rounding, drift = jnp.finfo(best.path.dtype).eps, {}, jnp.zeros(())
+    drift = jnp.zeros(())
     for name, term in chain.terms.items():
         jacobian, density, place = expansion.jacobians[name], expansion.at.densities[name], term.placement
         counts = term.family.weight(density)[..., None] > 0
         sd = jnp.sqrt(squared_norm(matmul(jacobian, place.gather(best.roots))))
         stiffness = jnp.sqrt(squared_norm(expansion.quadratics[name].root.mT))
-        magnitude = jnp.abs(jacobian * place.gather(best.path)[..., None, :]).max(-1)
-        spacing = eps * jnp.maximum(magnitude, term.family.magnitude(density)[..., None]) * stiffness
-        rounding[name] = jnp.sqrt(jnp.sum(jnp.where(counts, spacing, 0.0) ** 2) / jnp.maximum(counts.sum(), 1))
         gap = jnp.abs(replayed.coordinates[name] - expansion.at.coordinates[name]) / jnp.maximum(sd, 0.1 / stiffness)
         drift = jnp.maximum(drift, jnp.sqrt(jnp.mean(jnp.where(counts & (stiffness > 0), gap, 0.0) ** 2)))
     scaled = [name for name, term in chain.terms.items() if term.family.is_latent and any(term.family.is_scale)]
     funnel = {name: _funnel(chain, expansion, best.roots, name) for name in scaled}
     shortfall = _shortfall(target, expansion, best) if is_curved(chain) else jnp.zeros_like(best.change)
-    return Doubts(rounding, drift, funnel, shortfall, best.change, found.disagreement)
+    return Doubts(rounding(chain, expansion, best.path), drift, funnel, shortfall, best.change, found.disagreement)
 
 
 def _shortfall(target: Target, expansion: Expansion, best: Reference) -> Array:
@@ -89,19 +87,26 @@ def _funnel(chain: Chain, expansion: Expansion, roots: Array, name: str) -> Arra
     return 0.5 * jnp.log(ratio).mean(0).max()
 
 
-def _raise_for(doubts: Doubts, sites: str, is_float32: bool) -> None:
-    more_precision = ", or use float64 with `numpyro.enable_x64()`" if is_float32 else ""
+def _more_precision(like: Array) -> str:
+    return ", or use float64 with `numpyro.enable_x64()`" if like.dtype == np.float32 else ""
+
+
+def _raise_for_rounding(spacings: dict[str, Array]) -> None:
+    for name, spacing in spacings.items():
+        if spacing > _LARGEST_ROUNDING:
+            raise InferenceError(
+                f"The noise of site '{name}' is too small for {spacing.dtype} at the state's magnitude: neighbouring "
+                f"numbers lie {spacing:.2g} sd apart. Centre the data and the state near zero{_more_precision(spacing)}."
+            )
+
+
+def _raise_for(doubts: Doubts, sites: str) -> None:
+    more_precision = _more_precision(doubts.change)
 
     def where(values: Array) -> str:
         return f" in series {int(np.argmax(np.nan_to_num(values, nan=np.inf)))}" if len(values) > 1 else ""
 
-    for name, rounding in doubts.rounding.items():
-        if rounding > _LARGEST_ROUNDING:
-            raise InferenceError(
-                f"The noise of site '{name}' is too small for {'float32' if is_float32 else 'float64'} at the "
-                f"state's magnitude: neighbouring numbers lie {rounding:.2g} sd apart. Centre the data and the "
-                f"state near zero{more_precision}."
-            )
+    _raise_for_rounding(doubts.rounding)
     if not np.max(doubts.change) < _LARGEST_CHANGE:
         raise InferenceError(
             f"The search for the posterior of {sites} did not converge{where(doubts.change)}. The model may be "
@@ -139,5 +144,19 @@ def _raise_for(doubts: Doubts, sites: str, is_float32: bool) -> None:
 def require_trust(target: Target, found: Found) -> None:
     doubts = _measure(target, found)
     sites = ", ".join(f"'{name}'" for name, term in target.chain.terms.items() if term.family.is_latent)
-    is_float32 = found.best.path.dtype == jnp.float32
-    require(lambda doubts: _raise_for(doubts, sites, is_float32), doubts)
+    require(lambda doubts: _raise_for(doubts, sites), doubts)
+
+
+def is_sound(strain: Strain) -> Array:
+    """Whether `raise_for_strain` would pass. One flag is quicker to fetch than the whole `Strain`."""
+    is_dense = [spacing <= _LARGEST_ROUNDING for spacing in strain.rounding.values()]
+    return jnp.stack([strain.change < _LARGEST_CHANGE, *is_dense]).all()
+
+
+def raise_for_strain(strain: Strain) -> None:
+    _raise_for_rounding(strain.rounding)
+    if not strain.change < _LARGEST_CHANGE:
+        raise InferenceError(
+            "The filter did not settle: at some step the posterior is far from any Gaussian, or the model gives "
+            "NaN. Mask gross outliers, and tighten the prior on the initial state."
+        )

@@ -19,7 +19,9 @@ from numpyro_vkf.reading.traced_chain import TracedChain
 def classify(chain: TracedChain, globals_: Globals, roles: Mapping[str, str]) -> TracedChain:
     """`chain` with its flags set. Refuses a per-series site that is not a plain shift."""
     path = jax.ShapeDtypeStruct(chain.shape, jnp.result_type(float))
-    transition, affine = affine_outputs(lambda path: chain.evaluate(globals_, path)[:2], path)
+    transition, affine, affine_sites = affine_outputs(
+        lambda path: (*chain.evaluate(globals_, path)[:2], chain.step_values(globals_, path)), path
+    )
     curved = dict.fromkeys(affine, False)
     if not (transition and all(affine.values())):
         # Affine maps can hide from the proof, as a log rate does behind log(exp(x)).
@@ -31,7 +33,15 @@ def classify(chain: TracedChain, globals_: Globals, roles: Mapping[str, str]) ->
         name: dataclasses.replace(term, is_affine=affine[name], is_curved=bool(curved[name]) and not affine[name])
         for name, term in chain.terms.items()
     }
-    return dataclasses.replace(chain, terms=terms, structure=chain.structure._replace(has_affine_transition=transition))
+    # The model reads a per-series site once for all steps, so a filter can follow it only through an affine map.
+    sources = chain.program.graph.output_sources.values
+    step_sites = tuple(
+        site._replace(is_affine=affine_sites[site.name])
+        for site in chain.step_sites
+        if affine_sites[site.name] or all(roles.get(source) != "series" for source in sources[site.name])
+    )
+    structure = chain.structure._replace(has_affine_transition=transition, step_sites=step_sites)
+    return dataclasses.replace(chain, terms=terms, structure=structure)
 
 
 def _refuse_per_series(name: str) -> None:

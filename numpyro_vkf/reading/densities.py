@@ -60,8 +60,7 @@ def unwrap(fn: Any) -> tuple[Any, Any]:
     return fn, mask
 
 
-def observed_density(fn: Any, value: Array, scale: Any) -> Density:
-    fn, mask = unwrap(fn)
+def observed_density(fn: Any, mask: Any, value: Array, scale: Any) -> Density:
     if mask is not True and not isinstance(fn, dist.Unit):
         seen = jnp.reshape(mask, jnp.shape(mask) + (1,) * fn.event_dim)
         value = jnp.where(seen, value, fn.support.feasible_like(value))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.chain import Term
+from numpyro_vkf.chain import StepSite, Term
 from numpyro_vkf.eager import jit_once
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.grid import Block, Scatter
@@ -72,8 +72,18 @@ def _move_off_centre(probe: Probe) -> Probe:
     return dataclasses.replace(probe, latents=latents, previous=previous, fixed=probe.fixed | params)
 
 
-def read_chain(traced: TracedModel, local_sites: Collection[str], earlier: Reading | None) -> Reading:
-    """Sites that were global in an `earlier` reading stay so. Data that are tracers take its whole layout."""
+def read_chain(
+    traced: TracedModel,
+    local_sites: Collection[str],
+    known_globals: Collection[str],
+    earlier: Reading | None,
+    *,
+    is_made_up: bool = False,
+) -> Reading:
+    """`known_globals` stay global. Data that are tracers take the layout of an `earlier` reading.
+
+    Data that are made up, to find the model's structure, are not checked.
+    """
     survey, graph = traced.survey, traced.program.graph
     refusals.check_sites(survey, local_sites)
     start = _starting_values(traced.start)
@@ -92,8 +102,8 @@ def read_chain(traced: TracedModel, local_sites: Collection[str], earlier: Readi
     probe = _move_off_centre(Probe(traced.program, fixed, latents, previous, families, tuple(deterministic)))
 
     if traced.is_concrete:
-        refusals.check_data(traced.program, start, survey)
-        known_globals = [name for name, role in earlier.layout.roles.items() if role == "global"] if earlier else []
+        if not is_made_up:
+            refusals.check_data(traced.program, start, survey)
         layout, steps, members = find_layout(probe, survey, carries, local_sites, known_globals)
     elif earlier is None:
         raise ModelError(
@@ -109,16 +119,23 @@ def read_chain(traced: TracedModel, local_sites: Collection[str], earlier: Readi
 
     global_names = [name for name in latents if layout.roles[name] == "global"] + survey.named("param")
     globals_ = {name: start[name] for name in global_names}
-    chain = _build_chain(traced, layout, probe, steps, members, globals_)
+    chain = _build_chain(traced, layout, globals_, [steps, *members])
     refusals.check_structure(chain, layout, survey, graph, globals_)
     if traced.is_concrete or earlier is None:
         chain = classify(chain, {name: (probe.fixed | probe.latents)[name] for name in globals_}, layout.roles)
-        refusals.check_masks(chain, globals_, survey)
+        if not is_made_up:
+            refusals.check_masks(chain, globals_, survey)
         if earlier is not None:
             refusals.check_supports(chain, earlier.chain, globals_, survey)
     else:
         chain = _with_curvature_of(chain, earlier.chain)
     return Reading(chain, layout, survey, _all_roles(traced, layout), globals_)
+
+
+def read_like(traced: TracedModel, earlier: Reading) -> Reading:
+    """Read other data with no probing, for a model whose terms all lie on regular grids."""
+    chain = _with_curvature_of(_build_chain(traced, earlier.layout, earlier.start, []), earlier.chain)
+    return earlier._replace(chain=chain, survey=traced.survey)
 
 
 def _all_roles(traced: TracedModel, layout: Layout) -> dict[str, str]:
@@ -135,15 +152,16 @@ def _with_curvature_of(chain: TracedChain, earlier: TracedChain) -> TracedChain:
     terms = {
         n: dataclasses.replace(earlier.terms[n], placement=t.placement, family=t.family) for n, t in chain.terms.items()
     }
-    structure = chain.structure._replace(has_affine_transition=earlier.has_affine_transition)
+    is_affine = {site.name: site.is_affine for site in earlier.step_sites}
+    step_sites = tuple(s._replace(is_affine=is_affine[s.name]) for s in chain.step_sites if s.name in is_affine)
+    structure = chain.structure._replace(has_affine_transition=earlier.has_affine_transition, step_sites=step_sites)
     return dataclasses.replace(chain, terms=terms, structure=structure)
 
 
-def _build_chain(
-    traced: TracedModel, layout: Layout, probe: Probe, steps: Reach, members: list[Reach], globals_: dict[str, Any]
-) -> TracedChain:
-    survey, axes = traced.survey, layout.axes
-    shapes = {name: probe.point[name].shape for name in axes}
+def _build_chain(traced: TracedModel, layout: Layout, globals_: dict[str, Any], labels: list[Reach]) -> TracedChain:
+    """`labels` give each ragged element's step, and then its index in each series plate."""
+    survey, axes, graph = traced.survey, layout.axes, traced.program.graph
+    shapes = graph.input_shapes | {carry.name: carry.shape for carry in graph.carries}
     by_role = {role: [n for n in axes if layout.roles.get(n) == role] for role in ("series", "initial", "path", None)}
     in_row_zero = [name for name in by_role["initial"] if axes[name].first_step == 0]
     in_later_rows = by_role["path"] + [name for name in by_role["initial"] if name not in in_row_zero]
@@ -170,14 +188,15 @@ def _build_chain(
         if (term_axes := layout.term_axes[name]) is not None:
             placement = Block(family.shape, term_axes, grid)
         else:
-            cell = steps.terms[name].clip(0)
-            for reach, count in zip(members, counts):
+            cell = labels[0].terms[name].clip(0)
+            for reach, count in zip(labels[1:], counts):
                 cell = cell * count + reach.terms[name].clip(0)
             placement = Scatter(cell, grid)
         terms[name] = Term(placement, family, is_affine=False, is_curved=True)
 
-    stepwise = {name: axes[name].time for name in by_role["path"]} | {n: a.time for n, a in layout.value_axes.items()}
-    with_density = traced.program.graph.outputs.densities
+    stepwise = {name: axes[name] for name in by_role["path"]} | layout.value_axes
+    blocks = {name: Block(graph.output_shapes.values[name].shape, a, grid) for name, a in stepwise.items()}
+    with_density = graph.outputs.densities
     structure = Structure(
         shape=(*grid, size),
         states=states,
@@ -187,7 +206,7 @@ def _build_chain(
         entry_rows=tuple(layout.entry_rows[name] for name in by_role[None]),
         other_sites=tuple((name, survey.sites[name].kind == "latent") for name in with_density if name not in terms),
         reported=tuple(survey.named("latent") + survey.named("deterministic")),
-        stepwise=tuple((name, axis) for name, axis in stepwise.items() if axis is not None),
+        step_sites=tuple(StepSite(name, b, False) for name, b in blocks.items() if b.axes.time is not None),
         has_affine_transition=False,
     )
     centres = trace(lambda given: run_model(traced.model, given, survey).unconstrained, globals_)

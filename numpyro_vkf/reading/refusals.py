@@ -22,6 +22,10 @@ from numpyro_vkf.reading.traced_chain import TracedChain
 
 MAX_STATE = 128  # numbers per series in the state, and in one step's latent sites
 MAX_GLOBALS = 1000
+PLACEHOLDER_REMEDY = (
+    "Compute statistics such as `y.mean()` outside the model, from the history. To feed an observation to later "
+    "steps, carry the value that `numpyro.sample` returns."
+)
 
 
 def require_a_chain(survey: Survey, start: Program) -> None:
@@ -43,17 +47,28 @@ def check_sites(survey: Survey, local_sites: Collection[str]) -> None:
 
 
 @jit_once
-def _inspect(program: Program, start: dict[str, Any]) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
-    values, _, densities, in_support, masks, _ = program.run(start, lambda outputs: outputs._replace(corrections={}))
-    finite = {name: jnp.all(jnp.isfinite(values[name]) | ~masks[name]) for name in in_support}
+def inspect_data(program: Program, start: dict[str, Any], ahead: Mapping[str, Array]) -> tuple[dict, dict, dict]:
+    """By site: whether its data are finite, whether they are in its support, and whether its parameters are numbers."""
+    out = program.run(start, lambda outputs: outputs._replace(corrections={}))
+
+    def holds(name: str, condition: Array) -> Array:
+        counts = ~ahead.get(name, jnp.array(False))
+        rank = max(counts.ndim, condition.ndim)
+        counts, condition = (x.reshape(x.shape + (1,) * (rank - x.ndim)) for x in (counts, condition))
+        return jnp.all(condition | ~counts)
+
+    finite = {name: holds(name, jnp.isfinite(out.values[name]) | ~out.masks[name]) for name in out.in_support}
     has_no_nan = {
-        name: ~jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(d)]).any() for name, d in densities.items()
+        name: ~jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(d)]).any() for name, d in out.densities.items()
     }
-    return finite, in_support, has_no_nan
+    return finite, {name: holds(name, allowed) for name, allowed in out.in_support.items()}, has_no_nan
 
 
-def check_data(program: Program, start: dict[str, Any], survey: Survey) -> None:
-    finite, in_support, has_no_nan = jax.device_get(_inspect(program, start))
+def check_data(program: Program, start: dict[str, Any], survey: Survey, ahead: Mapping[str, Array] | None = None) -> None:
+    """Observations that are `ahead` may be anything. So may all of them, while it is not known which those are."""
+    if ahead is None:
+        ahead = dict.fromkeys(survey.named("observed"), jnp.array(True)) if survey.has_placeholders else {}
+    finite, in_support, has_no_nan = jax.device_get(inspect_data(program, start, ahead))
     for name in survey.named("observed"):
         if not finite[name]:
             raise ModelError(
@@ -72,6 +87,7 @@ def check_data(program: Program, start: dict[str, Any], survey: Survey) -> None:
                 f"The distribution of site '{name}' has NaN parameters, most often from a NaN covariate. A mask "
                 "does not keep it out of the gradient: fill it first, with `jnp.nan_to_num(x)`. If the data are "
                 "clean, the priors' centres give NaN: pass `init_loc_fn=init_to_value(values=...)`."
+                + (f" If it comes from the placeholders: {PLACEHOLDER_REMEDY}" if survey.has_placeholders else "")
             )
 
 

@@ -1,6 +1,5 @@
 """Runs a NumPyro model as a pure function of its latent values. The only module that handles scan's message."""
 
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,9 +13,11 @@ from numpyro.primitives import Messenger
 
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.reading.densities import Density, latent_density, observed_density, unwrap
+from numpyro_vkf.reading.splicing import site_key, splice_latent, splice_observed, without_placeholders
 from numpyro_vkf.reading.walks import find_walk
 
 KEY = "random key"  # the input that predicted sites are drawn with
+AHEAD = "elements ahead"  # an optional input: by site, a mask of the elements to draw from the model instead
 
 
 class ShortObservationsError(ModelError):
@@ -49,9 +50,10 @@ class Outputs(NamedTuple):
     values: dict[str, Any]  # of every site, as the model sees them
     unconstrained: dict[str, Array]
     densities: dict[str, Density]
-    in_support: dict[str, Array]  # for observed sites
+    in_support: dict[str, Array]  # for observed sites, by element; true where masked
     masks: dict[str, Array]  # they broadcast against the values; for observed sites and masked latent ones
     corrections: dict[str, Array]  # subtract these from log q(unconstrained) for what the guide must report
+    drawn: dict[str, Array]  # observed sites, with their elements ahead drawn from the model
 
 
 @dataclass
@@ -62,6 +64,7 @@ class Survey:
     carry_transforms: dict[int, dict[int, Any]] = field(default_factory=dict)  # by scan, then by carry leaf
     plates: dict[str, int] = field(default_factory=dict)  # sizes
     predicted: frozenset[str] = frozenset()  # latent sites with no observed descendant
+    has_placeholders: bool = False  # observations that their distribution rules out count as masked
 
     def named(self, kind: str) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind == kind]
@@ -106,7 +109,15 @@ def _refuse_subsampling(msg: dict) -> None:
 
 
 class _Body(Messenger):
-    """Refuses what cannot stand in a scan's body."""
+    """Refuses what cannot stand in a scan's body, and shows each sample to `after_sample`."""
+
+    def __init__(self, after_sample: Callable[[dict], None]) -> None:
+        super().__init__()
+        self.after_sample = after_sample
+
+    def postprocess_message(self, msg: dict) -> None:
+        if msg["type"] == "sample":
+            self.after_sample(msg)
 
     def process_message(self, msg: dict) -> None:
         if msg["type"] == "plate":
@@ -126,7 +137,8 @@ class _Feed(Messenger):
     def __init__(self, given: Mapping[str, Any], survey: Survey, init_loc_fn: Callable | None) -> None:
         super().__init__()
         self.given, self.survey, self.init_loc_fn = given, survey, init_loc_fn
-        self.outputs = Outputs({}, {}, {}, {}, {}, {})
+        self.outputs = Outputs({}, {}, {}, {}, {}, {}, {})
+        self.ahead: Mapping[str, Array] = given.get(AHEAD, {})
         self.fed: dict[str, _Fed | None] = {}  # None for a predicted site
         self.scanned: set[str] = set()
         self.scans = 0
@@ -150,20 +162,32 @@ class _Feed(Messenger):
             if name not in self.given and self.init_loc_fn and not msg["fn"].support.is_discrete:
                 start = self.init_loc_fn({**msg, "kwargs": {**msg["kwargs"], "rng_key": jax.random.key(0)}})
                 self.given = {**self.given, name: biject_to(msg["fn"].support).inv(jnp.asarray(start, float))}
-            msg["value"], self.fed[name] = self._latent_value(msg, self.given.get(name), 0)
+            msg["value"], self.fed[name] = self._latent_value(msg, self.given.get(name), self.ahead.get(name))
 
-    def _latent_value(self, msg: dict, unconstrained: Array | None, step: Any) -> tuple[Array, _Fed | None]:
+    def _key(self, msg: dict) -> Array:
+        return site_key(self.given.get(KEY, jax.random.PRNGKey(0)), msg)
+
+    def _latent_value(self, msg: dict, unconstrained: Array | None, ahead: Array | None) -> tuple[Array, _Fed | None]:
         fn, sample_shape = msg["fn"], msg["kwargs"]["sample_shape"]
         if msg["name"] in self.survey.predicted:
-            key = jax.random.fold_in(self.given.get(KEY, jax.random.PRNGKey(0)), zlib.crc32(msg["name"].encode()) >> 1)
-            return lax.stop_gradient(fn.sample(jax.random.fold_in(key, step), sample_shape)), None
+            return lax.stop_gradient(fn.sample(self._key(msg), sample_shape)), None
         if unconstrained is None:
             unconstrained = _centre(fn, fn.shape(sample_shape))
+        if ahead is not None:
+            unconstrained = splice_latent(msg, unconstrained, ahead, self._key(msg))
         if fn.support.is_discrete:
             return unconstrained, _Fed(unconstrained, jnp.zeros(()))
         transform = biject_to(fn.support)
         value = transform(unconstrained)
         return value, _Fed(unconstrained, jnp.sum(transform.log_abs_det_jacobian(unconstrained, value)))
+
+    def _hand_back(self, msg: dict, ahead: Array | None, drawn: dict[str, Array]) -> None:
+        """Change what the model goes on with after an observed site. The data themselves are recorded by then."""
+        if self.survey.has_placeholders and jnp.size(msg["value"]):
+            msg["value"] = without_placeholders(msg["fn"], jnp.asarray(msg["value"]))
+        if ahead is not None:
+            value = splice_observed(msg["fn"], jnp.asarray(msg["value"]), ahead, self._key(msg))
+            msg["value"] = drawn[msg["name"]] = value
 
     def _rewrite_scan(self, msg: dict) -> None:
         """Hand each step its latent values as inputs, and collect their Jacobians as outputs."""
@@ -179,7 +203,11 @@ class _Feed(Messenger):
         scanned = [name for name, site in self.survey.sites.items() if site.is_scanned and name in self.given]
         paths = {name: self.given[name] for name in scanned if len(self.given[name]) == length}
         fed: dict[str, _Fed | None] = {}
+        aheads = {name: mask for name, mask in self.ahead.items() if self.survey.sites[name].is_scanned}
+        aheads = {name: mask for name, mask in aheads.items() if len(mask) == length}
         step_values: dict[str, Array] = {}
+        step_aheads: dict[str, Array] = {}
+        drawn: dict[str, Array] = {}
         origins: dict[int, tuple[Any, Any]] = {}  # id of a constrained array -> (unconstrained, transform)
         alive = []  # ids are unique only while their objects live
 
@@ -193,7 +221,7 @@ class _Feed(Messenger):
                 )
             if site["value"] is not None:
                 return None
-            value, result = self._latent_value(site, step_values.get(name), site["infer"]["_scan_current_index"])
+            value, result = self._latent_value(site, step_values.get(name), step_aheads.get(name))
             fed[name] = result
             if result and value is not result.unconstrained:
                 transform = biject_to(site["fn"].support)
@@ -202,30 +230,36 @@ class _Feed(Messenger):
                     alive.append(value)
             return value
 
+        def after_sample(site: dict) -> None:
+            if site["name"] not in fed:
+                self._hand_back(site, step_aheads.get(site["name"]), drawn)
+
         # A constrained site that is carried as it is travels unconstrained, where a Gaussian suits it.
         def step(leaves: list[Array], step_inputs: tuple) -> tuple[list[Array], tuple]:
             step_values.update(step_inputs[0])
+            step_aheads.update(step_inputs[1])
             carried = [transforms[i](leaf) if i in transforms else leaf for i, leaf in enumerate(leaves)]
             origins.update({id(carried[i]): (leaves[i], transforms[i]) for i in transforms})
-            with _Body():
-                carry, output = body(jax.tree.unflatten(tree, carried), step_inputs[1])
+            with _Body(after_sample):
+                carry, output = body(jax.tree.unflatten(tree, carried), step_inputs[2])
             following = jax.tree.leaves(carry)
             if is_first_run:
                 for _ in following:  # a lag inherits the transform of what it copies
                     known[self.scans] = {i: origins[id(x)][1] for i, x in enumerate(following) if id(x) in origins}
                     origins.update({id(carried[i]): (None, found) for i, found in known[self.scans].items()})
             following = [origins[id(x)][0] if i in transforms else x for i, x in enumerate(following)]
-            return following, (dict(fed), output)
+            return following, (dict(fed), dict(drawn), output)
 
         leaves, tree = jax.tree.flatten(init)
         for i, transform in transforms.items():  # a start on the boundary, such as 0, has no exact preimage
             leaves[i] = jnp.nan_to_num(transform.inv(jnp.asarray(leaves[i], float)), nan=jnp.nan, neginf=-60, posinf=60)
         stack = [(kind, _checked(data, length)) for kind, data in msg["kwargs"]["substitute_stack"]]
         options = {**msg["kwargs"], "rng_key": None, "substitute_stack": [*stack, ("substitute", feed)]}
-        (count, key, last), (trace, (stacked, output)) = msg["fn"](
-            step, leaves, (paths, inputs), length, reverse, **options
+        (count, key, last), (trace, (stacked, spliced, output)) = msg["fn"](
+            step, leaves, (paths, aheads, inputs), length, reverse, **options
         )
         self.fed |= stacked
+        self.outputs.drawn.update(spliced)
         last = [transforms[i](leaf) if i in transforms else leaf for i, leaf in enumerate(last)]
         msg["value"] = (count, key, jax.tree.unflatten(tree, last)), (trace, output)
 
@@ -238,6 +272,8 @@ class _Feed(Messenger):
             self.outputs.values[msg["name"]] = jax.tree.map(jnp.asarray, msg["value"])
         elif msg["type"] == "sample":
             self._record_sample(msg)
+            if msg["name"] not in self.fed and "_control_flow_done" not in msg:
+                self._hand_back(msg, self.ahead.get(msg["name"]), self.outputs.drawn)
 
     def _record_sample(self, msg: dict) -> None:
         name, fn, value, outputs = msg["name"], msg["fn"], jnp.asarray(msg["value"]), self.outputs
@@ -256,9 +292,10 @@ class _Feed(Messenger):
         kind, time_axis = "latent" if name in self.fed else "observed", 0 if is_scanned else None
 
         if kind == "observed":
-            outputs.densities[name] = observed_density(fn, value, msg["scale"])
             outputs.masks[name] = jnp.reshape(mask, jnp.shape(mask) + (1,) * base.event_dim)
-            outputs.in_support[name] = jnp.all(base.support(value) | ~jnp.asarray(mask))
+            outputs.in_support[name] = base.support(value) | ~jnp.asarray(mask)
+            counted = mask & outputs.in_support[name] if self.survey.has_placeholders else mask
+            outputs.densities[name] = observed_density(base, counted, value, msg["scale"])
         elif msg["scale"] is not None:
             raise ModelError(f"Latent site '{name}' is under `handlers.scale`. Scale only the observed sites.")
         elif (fed := self.fed[name]) is None:
@@ -272,8 +309,8 @@ class _Feed(Messenger):
                 outputs.corrections[name] += jnp.sum(jnp.where(mask, 0.0, base.log_prob(value)))
             if mask is False and not base.support.is_discrete:
                 base = dist.ImproperUniform(base.support, base.batch_shape, base.event_shape)
-            if not is_scanned and (walk := find_walk(base, fed.unconstrained)):
-                time_axis, outputs.densities[name] = walk
+            if not is_scanned and (walk := find_walk(base)):
+                time_axis, outputs.densities[name] = walk.time_axis(fed.unconstrained), walk.density(fed.unconstrained)
             else:
                 outputs.densities[name] = latent_density(base, fed.unconstrained)
         self.survey.sites[name] = Site(kind, plates, fn.event_dim, is_scanned, time_axis, base.support.is_discrete)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.chain import Draw, Evaluation, Globals, Term
+from numpyro_vkf.chain import Draw, Evaluation, Globals, StepSite, Term
 from numpyro_vkf.grid import Block
 from numpyro_vkf.reading.densities import log_density
 from numpyro_vkf.reading.program import Program
-from numpyro_vkf.reading.sites import KEY, Outputs
+from numpyro_vkf.reading.sites import AHEAD, KEY, Outputs
 
 
 class Slots(NamedTuple):
@@ -40,8 +40,16 @@ class Structure(NamedTuple):
     entry_rows: tuple[int, ...]  # for each carry, the row whose pair gives its first state
     other_sites: tuple[tuple[str, bool], ...]  # those with no term, and whether each is latent
     reported: tuple[str, ...]  # latent and deterministic sites
-    stepwise: tuple[tuple[str, int], ...]  # those that follow from one pair, with their time axis
+    step_sites: tuple[StepSite, ...]
     has_affine_transition: bool
+
+
+class Future(NamedTuple):
+    """The part of a chain that is not inferred, but drawn from the model."""
+
+    live: Array  # (steps, series): the other cells
+    ahead: dict[str, Array]  # its elements, by site. A latent site's are unconstrained.
+    program: Program  # takes `ahead` as one more input
 
 
 @jax.tree_util.register_dataclass
@@ -53,6 +61,7 @@ class TracedChain:
     centres: Program  # from the globals to the other latent values, each at its prior's centre
     terms: dict[str, Term]
     structure: Structure = field(metadata={"static": True})
+    future: Future | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -73,6 +82,25 @@ class TracedChain:
     @property
     def has_initial_sites(self) -> bool:
         return bool(self.latent_slots()[0, 0, self.constants :].any())
+
+    @property
+    def live(self) -> Array | None:
+        return None if self.future is None else self.future.live
+
+    @property
+    def step_sites(self) -> tuple[StepSite, ...]:
+        return self.structure.step_sites
+
+    @property
+    def slot_names(self) -> str:
+        sites = [f"{slots.name} {slots.start}" for slots in self.structure.latents]
+        return ", ".join([*sites, *(str(slots.start) for slots in self.structure.carries), str(self.shape[1:])])
+
+    def used_slots(self) -> np.ndarray:
+        used = self.latent_slots()[1:].any((0, 1)) | (np.arange(self.shape[2]) < self.constants)
+        for slots in self.structure.carries:
+            used[slots.cells[2]] = True
+        return used
 
     def latent_slots(self) -> np.ndarray:
         used = np.zeros((self.shape[0], 1, self.shape[2]), bool)
@@ -103,6 +131,11 @@ class TracedChain:
             columns.append(jnp.concatenate([*before, block.pack(cut.following[slots.name]), own[block.steps.stop :]]))
         following = jnp.concatenate(columns, -1)
         following = jnp.pad(following, ((0, 0), (0, 0), (0, self.states - following.shape[-1])))
+        if self.live is not None:
+            following = jnp.where(self.live[..., None], following, path[..., : self.states])
+            for name, term in self.terms.items():
+                weight = densities[name].weight * term.placement.gather(self.live)
+                densities[name] = densities[name]._replace(weight=weight)
         coordinates = {name: term.family.coordinates(densities[name]) for name, term in self.terms.items()}
         return Evaluation(following, coordinates, densities)
 
@@ -129,21 +162,26 @@ class TracedChain:
             history, steps = slots.block.pack(histories[slots.name]), slots.block.steps
             padding = (steps.start - 1, self.shape[0] - steps.stop)  # nothing reads these rows
             path = path.at[1:, :, slots.cells[2]].set(jnp.pad(history, (padding, (0, 0), (0, 0)), mode="edge"))
-        return path
+        if self.live is None:
+            return path
+        held = jnp.take_along_axis(path, self.live.sum(0)[None, :, None], 0, mode="clip").at[..., self.states :].set(0)
+        return jnp.where(self.live[..., None], path, held)
 
     def draw(self, globals_: Globals, path: Array, key: Array) -> Draw:
         def select(outputs: Outputs) -> tuple[dict, dict]:
-            return {name: outputs.values[name] for name in self.structure.reported}, outputs.corrections
+            return {name: outputs.values[name] for name in self.structure.reported} | outputs.drawn, outputs.corrections
 
-        values, corrections = self.program.run(self.inputs(globals_, path, key), select)
+        program, inputs = self.program, self.inputs(globals_, path, key)
+        if self.future is not None:
+            program, inputs = self.future.program, inputs | {AHEAD: self.future.ahead}
+        values, corrections = program.run(inputs, select)
         return Draw(values, sum(corrections.values(), jnp.zeros(())))
 
     def step_values(self, globals_: Globals, path: Array) -> dict[str, Array]:
-        axes = dict(self.structure.stepwise)
-        values, _ = self.program.run_cut(
-            self.inputs(globals_, path), self._previous(path), lambda out: {name: out.values[name] for name in axes}
-        )
-        return {name: jnp.moveaxis(value, axes[name], 0) for name, value in values.items()}
+        def select(outputs: Outputs) -> dict[str, Array]:
+            return {site.name: outputs.values[site.name] for site in self.step_sites}
+
+        return self.program.run_cut(self.inputs(globals_, path), self._previous(path), select)[0]
 
     def without_observations(self) -> "TracedChain":
         return dataclasses.replace(self, terms={name: t for name, t in self.terms.items() if t.family.is_latent})

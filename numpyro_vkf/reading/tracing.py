@@ -50,8 +50,8 @@ class TracedModel:
         return families
 
 
-def trace_model(model: Callable[[], Any], init_loc_fn: Callable | None) -> TracedModel:
-    survey = Survey()
+def trace_model(model: Callable[[], Any], init_loc_fn: Callable | None, *, has_placeholders: bool = False) -> TracedModel:
+    survey = Survey(has_placeholders=has_placeholders)
 
     def starting_values(_: dict) -> dict[str, Any]:
         outputs = run_model(model, {}, survey, init_loc_fn)

@@ -1,0 +1,164 @@
+"""Finds out whether a model can be called on a few steps at a time, and reads it if so.
+
+A piece's arguments are stretched to a longer series and varied. The model can be read in pieces if each half of that
+series, alone, gives the densities that it has in the whole.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_vkf.chain import Chain, Globals
+from numpyro_vkf.eager import jit_once
+from numpyro_vkf.errors import ModelError
+from numpyro_vkf.grid import Block
+from numpyro_vkf.reading.arguments import Arguments, take, vary
+from numpyro_vkf.reading.influence import scramble
+from numpyro_vkf.reading.layout import chain_carries
+from numpyro_vkf.reading.model import Reading, read_like
+from numpyro_vkf.reading.tracing import TracedModel
+
+# Half lengths, all prime so that no season repeats in them. A short series shows a mean over time, and a long one a
+# slow trend or a late break.
+_SHORT, _LONG = 11, (10_007, 1009, 101)
+_LONG_NUMBERS = 2**21
+_MOST_GUESSES = 64
+
+TimeAxes = dict[int, int]  # by the position of an argument's leaf
+
+_OR_REFILTER = "Or call `filter` on the whole series each time."
+
+
+def _count_steps(traced: TracedModel) -> int:
+    graph = traced.program.graph
+    carries = chain_carries(traced.survey, graph.carries, graph.output_shapes.unconstrained)
+    return max((carry.shape[0] for carry in carries), default=0)
+
+
+def _guesses(arguments: Arguments, steps: int) -> Iterator[TimeAxes]:
+    """Every way that the arguments may run over time, those with the most and the earliest axes first."""
+    options: dict[int, list[int | None]] = {}
+    for position, leaf in enumerate(jax.tree.leaves(arguments)):
+        sizes = (leaf,) if type(leaf) is int else np.shape(leaf)
+        if axes := [axis for axis, size in enumerate(sizes) if size == steps]:
+            options[position] = [*axes, None]
+    guesses = itertools.islice(itertools.product(*options.values()), 100_000)
+    ranked = sorted(guesses, key=lambda axes: (axes.count(None), sum(filter(None, axes))))
+    return ({p: axis for p, axis in zip(options, axes) if axis is not None} for axes in ranked[:_MOST_GUESSES])
+
+
+def _at(arguments: Arguments, axes: TimeAxes, index: np.ndarray) -> Arguments:
+    return arguments.change({position: partial(take, index=index, axis=axis) for position, axis in axes.items()})
+
+
+class Pieces:
+    """A model that was found to be readable in pieces like `piece`. Raises if it is not."""
+
+    def __init__(
+        self, piece: Arguments, trace: Callable[[Arguments], TracedModel], read: Callable[[Arguments], Reading]
+    ) -> None:
+        self._piece, self._trace = piece, trace
+        try:
+            self.steps = _count_steps(trace(piece))
+        except ModelError as error:
+            raise ModelError(f"`update` calls the model on the new steps alone, which failed. {error}") from error
+        self._axes = next(filter(self._stretches, _guesses(piece, self.steps)), {})
+        if not self._axes:
+            raise ModelError(
+                f"`update` calls the model on the new steps alone. It made {self.steps} steps of them, and that number "
+                "does not follow the length of its arguments. Pass arrays with one entry per new step, as in "
+                "`y[t : t + 1]`, and let the model take its length from them, with every step in the chain. "
+                f"{_OR_REFILTER}"
+            )
+        self.arguments = self._made_up(2 * _SHORT)
+        self.reading = read(self.arguments)
+        _require_even_steps(self.reading)
+
+    def _stretches(self, axes: TimeAxes) -> bool:
+        try:
+            return _count_steps(self._trace(_at(self._piece, axes, np.arange(2 * _SHORT) % self.steps))) == 2 * _SHORT
+        except (TypeError, ValueError, IndexError, AssertionError, RuntimeError):
+            return False  # the model's own complaint about a wrong guess
+
+    def _made_up(self, length: int) -> Arguments:
+        return _at(self._piece, self._axes, np.arange(length) % self.steps).change(dict.fromkeys(self._axes, vary))
+
+    def read(self, piece: Arguments) -> Reading:
+        return read_like(self._trace(piece), self.reading)
+
+    def require_same_densities(self, globals_: Globals, pair: Array, features: Callable[[Chain, Arguments], Any]) -> None:
+        """`globals_` and `pair` (series, d) are typical values. `features` is what an encoder reads."""
+        width = math.prod(pair.shape) + sum(map(np.size, jax.tree.leaves(self._piece))) // self.steps
+        for half in (_SHORT, next((half for half in _LONG if half * width < _LONG_NUMBERS), 0)):
+            if not half:
+                continue
+            whole = self._made_up(2 * half)
+            path = _near(pair, jnp.zeros(2 * half + 1), np.arange(pair.shape[1]) >= self.reading.chain.constants)
+
+            def by_row(arguments: Arguments, path: Array) -> dict[str, np.ndarray]:
+                chain = self.read(arguments).chain
+                return jax.device_get(_by_row(chain, globals_, path, features(chain, arguments)))
+
+            expected = by_row(whole, path)
+            for start in (0, half):
+                rows = np.append(0, np.arange(start, start + half) + 1)
+                found = by_row(_at(whole, self._axes, rows[1:] - 1), np.asarray(path)[rows])
+                skip = int(start > 0)  # a later piece takes its row 0 from the filter
+                for name, values in found.items():
+                    if not agree(values[skip:], expected[name][rows[skip:]]):
+                        raise ModelError(
+                            f"`update` calls the model on the new steps alone, and that changes {name}. The model may "
+                            "build time from `arange(len(y))` or a counter, take a statistic such as `y.mean()`, or "
+                            "carry earlier data. Compute such values outside the model, and pass them as arguments "
+                            f"with one entry per step. {_OR_REFILTER}"
+                        )
+
+
+def agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Equal to rounding."""
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return found.shape == expected.shape and np.allclose(found, expected, 1e-5, 2e-6 * largest, equal_nan=True)
+
+
+@jit_once
+def _near(pair: Array, rows: Array, may_move: Array) -> Array:
+    path = jnp.broadcast_to(pair, (len(rows), *pair.shape))
+    return path + may_move * 0.01 * (1 + jnp.abs(path)) * scramble(path, 8)
+
+
+@jit_once
+def _by_row(chain: Chain, globals_: Globals, path: Array, features: Array | None) -> dict[str, Array]:
+    """All that a filter takes from the model, each with the path's rows on axis 0, by its description."""
+    at, values = chain.evaluate(globals_, path), chain.step_values(globals_, path)
+    results = {}
+    for name, term in chain.terms.items():
+        assert isinstance(block := term.placement, Block)
+        log_density = term.family.log_density(at.densities[name], at.coordinates[name])
+        results[f"site '{name}'"] = block.pad(block.pack(at.coordinates[name]))
+        results[f"the density of site '{name}'"] = block.pad(block.pack(log_density))
+    results |= {f"the value of site '{name}'": b.pad(b.pack(values[name])) for name, b, _ in chain.step_sites}
+    results["the state"] = at.following
+    if features is not None:
+        results["the encoder's features"] = jnp.pad(features, ((1, 0), (0, 0), (0, 0)))
+    return results
+
+
+def _require_even_steps(reading: Reading) -> None:
+    chain, steps = reading.chain, slice(1, reading.chain.shape[0])
+    placements = {name: term.placement for name, term in chain.terms.items()}
+    placements |= {slots.name: slots.block for slots in chain.structure.latents + chain.structure.carries}
+    for name, place in placements.items():
+        if not isinstance(place, Block) or place.steps not in (steps, slice(0, 1)) or steps.stop != 2 * _SHORT + 1:
+            what = f"site '{name}'" if name in reading.survey.sites else "a recursion"
+            raise ModelError(
+                f"`update` calls the model on the new steps alone, but {what} does not have one entry for each of "
+                "them: it is ragged, lags the other sites, or treats the first step apart. Write one `scan` over all "
+                f"steps, with the start sampled before it, and pad and mask ragged data. {_OR_REFILTER}"
+            )

@@ -1,0 +1,46 @@
+"""Draws a site from the model, in whole or only where it lies ahead of the observations."""
+
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from numpyro.distributions.transforms import biject_to
+
+from numpyro_vkf.errors import ModelError
+from numpyro_vkf.reading.densities import unwrap
+from numpyro_vkf.reading.walks import find_walk
+
+
+def site_key(key: Array, msg: dict) -> Array:
+    # The two halves of an `obs_mask` site draw alike, so that the mask makes no difference ahead.
+    name = msg["name"].removesuffix("_unobserved").removesuffix("_observed")
+    key = jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)
+    return jax.random.fold_in(key, msg["infer"].get("_scan_current_index", 0))
+
+
+def splice_latent(msg: dict, unconstrained: Array, ahead: Array, key: Array) -> Array:
+    fn, (base, mask) = msg["fn"], unwrap(msg["fn"])
+    if mask is False:
+        raise ModelError(f"Site '{msg['name']}' has a flat prior, so it cannot be forecast. Give it a proper one.")
+    ahead = ahead.reshape(unconstrained.shape)
+    if walk := find_walk(base):
+        drawn = walk.continued(unconstrained, ahead, key)
+    else:
+        drawn = biject_to(fn.support).inv(fn.sample(key, msg["kwargs"]["sample_shape"]))
+    return jnp.where(ahead, lax.stop_gradient(drawn), unconstrained)
+
+
+def splice_observed(fn: Any, value: Array, ahead: Array, key: Array) -> Array:
+    """`ahead` has one entry, or one for each element of the site's density."""
+    shape = jnp.broadcast_shapes(fn.shape(), value.shape)
+    drawn = fn.expand(shape[: len(shape) - fn.event_dim]).sample(key)
+    return jnp.where(jnp.repeat(ahead.ravel(), drawn.size // ahead.size).reshape(shape), drawn, value)
+
+
+def without_placeholders(fn: Any, value: Array) -> Array:
+    """`value`, with what the distribution rules out, such as NaN, replaced by something that it allows."""
+    base, _ = unwrap(fn)
+    is_valid = jnp.asarray(base.support(value))
+    return jnp.where(is_valid.reshape(is_valid.shape + (1,) * base.event_dim), value, base.support.feasible_like(value))

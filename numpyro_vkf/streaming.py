@@ -1,0 +1,156 @@
+"""`update`: one compiled step for each form that the model's arguments take."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_vkf.datasets import DataSet, DataSets
+from numpyro_vkf.eager import is_concrete, require
+from numpyro_vkf.encoders.base import Encoder
+from numpyro_vkf.errors import ModelError
+from numpyro_vkf.inference.filtering import Filtered, FilterState, Report, Strain, filter_chain, signature
+from numpyro_vkf.inference.posterior import Posterior
+from numpyro_vkf.inference.trust import is_sound, raise_for_strain
+from numpyro_vkf.params import posterior_from
+from numpyro_vkf.reading.arguments import Arguments
+from numpyro_vkf.reading.model import Reading
+from numpyro_vkf.reading.pieces import Pieces, agree
+from numpyro_vkf.reading.refusals import check_data, inspect_data
+
+Params = Mapping[str, Any]
+
+_NUMBERS = (np.ndarray, np.floating, float, jax.Array)
+
+
+def form_of(arguments: Arguments) -> tuple[tuple, list[Any]]:
+    """What one compiled step serves, and the leaves that may change from call to call."""
+    leaves, tree = jax.tree.flatten(arguments)
+    return (tree, *map(_form_of_leaf, leaves)), [leaf for leaf in leaves if isinstance(leaf, _NUMBERS)]
+
+
+def _form_of_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, _NUMBERS) or hasattr(leaf, "iloc"):
+        return getattr(leaf, "shape", ()), hasattr(leaf, "iloc")
+    return leaf if leaf.__hash__ else id(leaf)
+
+
+def _with_numbers(arguments: Arguments, numbers: list[Any]) -> Arguments:
+    leaves, tree = jax.tree.flatten(arguments)
+    remaining = iter(numbers)
+    return jax.tree.unflatten(tree, [next(remaining) if isinstance(leaf, _NUMBERS) else leaf for leaf in leaves])
+
+
+class Stream:
+    """Continues a filter with arguments of one form. Raises if the model cannot be read in such pieces."""
+
+    def __init__(
+        self,
+        data_sets: DataSets,
+        encoder: Encoder,
+        prefix: str,
+        levels: tuple[float, ...],
+        example: tuple[Params, FilterState, Arguments],
+    ) -> None:
+        self.encoder, self.prefix, self.levels = encoder, prefix, levels
+        params, state, self.piece = jax.tree.map(_stand_in, example)
+
+        def read(arguments: Arguments) -> Reading:
+            return data_sets.read(arguments, data_sets.trace(arguments), is_made_up=True).reading
+
+        with jax.core.eval_context():
+            self.pieces = Pieces(self.piece, data_sets.trace, read)
+            made_up = posterior_from(DataSet(self.pieces.arguments, self.pieces.reading, None), params, encoder, prefix)
+            self.observed = made_up.observed
+            if state.pair.shape[1:] != made_up.chain.shape[1:]:
+                raise ModelError(
+                    f"`now` holds {state.pair.shape[1]} series with {state.pair.shape[2]} numbers a step, but these "
+                    f"arguments give {made_up.chain.shape[1]} with {made_up.chain.shape[2]}. Pass every series, with a "
+                    "mask for those that have no news, to the model that `filter` was given."
+                )
+            globals_ = jax.tree.map(lambda x: x + 1e-3, made_up.named(state.globals_[0]))
+            self.pieces.require_same_densities(globals_, state.pair[0], lambda chain, a: encoder.inputs(chain, *a))
+            is_traceable = self._is_traceable(globals_, state.pair[0])
+        self._compiled = jax.jit(self._advance_numbers) if is_traceable else None
+
+    def _is_traceable(self, globals_: Any, pair: Array) -> bool:
+        """Whether the model does the same with tracers. It may call NumPy on its data, or need their 64 bits."""
+
+        def coordinates(arguments: Arguments) -> Any:
+            chain = self.pieces.read(arguments).chain
+            self.encoder.inputs(chain, *arguments)
+            return chain.evaluate(globals_, jnp.broadcast_to(pair, chain.shape)).coordinates
+
+        made_up = self.pieces.arguments
+        if any(hasattr(leaf, "iloc") for leaf in jax.tree.leaves(made_up)):
+            return False
+        try:
+            traced = jax.jit(lambda numbers: coordinates(_with_numbers(made_up, numbers)))(form_of(made_up)[1])
+        except (TypeError, IndexError, AttributeError):  # JAX's tracer errors are among these
+            return False
+        return all(map(agree, *map(jax.tree.leaves, jax.device_get((traced, coordinates(made_up))))))
+
+    def _posterior(self, params: Params, piece: Arguments) -> tuple[Posterior, Reading]:
+        reading = self.pieces.read(piece)
+        posterior = posterior_from(DataSet(piece, reading, None), params, self.encoder, self.prefix)
+        if posterior.observed is not None and self.observed is not None:  # a few steps may not show every slot
+            posterior = dataclasses.replace(posterior, observed=posterior.observed._replace(slots=self.observed.slots))
+        return posterior, reading
+
+    def _report(self, reading: Reading) -> Report:
+        return Report(range(1, reading.chain.shape[0]), reading.series_shape, self.levels)
+
+    def _advance_numbers(self, params: Params, state: FilterState, numbers: list[Any]) -> tuple[Filtered, Array]:
+        posterior, reading = self._posterior(params, _with_numbers(self.piece, numbers))
+        return _advance(posterior, state, self._report(reading))[:2]
+
+    def update(self, params: Params, state: FilterState, piece: Arguments, numbers: list[Any]) -> Filtered:
+        if self._compiled is not None:
+            filtered, is_fine = self._compiled(params, state, numbers)
+            if not is_concrete(is_fine):
+                require(_require_fine, is_fine)
+                return filtered
+            if is_fine:
+                return filtered
+        # With real data in hand, each check can say what is wrong.
+        posterior, reading = self._posterior(params, piece)
+        filtered, is_fine, strain = _advance(posterior, state, self._report(reading))
+        if is_concrete(is_fine) and not is_fine:
+            check_data(reading.chain.program, _typical_inputs(posterior, state), reading.survey)
+            _require_same_guide(signature(posterior), state.signature)
+            raise_for_strain(jax.device_get(strain))
+        require(_require_fine, is_fine)
+        return filtered
+
+
+def _stand_in(leaf: Any) -> Any:
+    return np.ones(leaf.shape, leaf.dtype) if isinstance(leaf, jax.core.Tracer) else leaf
+
+
+def _typical_inputs(posterior: Any, state: FilterState) -> dict[str, Any]:
+    chain = posterior.chain
+    return chain.inputs(posterior.named(state.globals_[0]), jnp.broadcast_to(state.pair[0], chain.shape))
+
+
+@partial(jax.jit, static_argnums=2)
+def _advance(posterior: Any, state: FilterState, report: Report) -> tuple[Filtered, Array, Strain]:
+    filtered, strain = filter_chain(posterior, state, report)
+    finite, in_support, _ = inspect_data(posterior.chain.program, _typical_inputs(posterior, state), {})
+    is_same = (filtered.state.signature == state.signature).all()
+    return filtered, jnp.stack([is_sound(strain), is_same, *finite.values(), *in_support.values()]).all(), strain
+
+
+def _require_same_guide(current: Array, stored: Array) -> None:
+    for differs, what in zip(np.asarray(current) != np.asarray(stored), ["another model", "other params"]):
+        if differs:
+            raise ModelError(f"`now` was filtered with {what}. Call `filter` again on the history, and go on from that.")
+
+
+def _require_fine(is_fine: Array) -> None:
+    if not is_fine:
+        raise ModelError("`update` met data or params that it cannot use. Call it outside `jax.jit` to see which.")
