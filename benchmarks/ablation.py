@@ -1,6 +1,6 @@
 """What each stage of the default guide adds, on series that it never saw.
 
-    python benchmarks/ablation.py [CASE ...]
+    python -m benchmarks.ablation [CASE ...]
 
 The measure is the gap between the ELBO and the exact log evidence, from a grid. It equals the KL divergence from the
 guide to the posterior. The stages are:
@@ -13,55 +13,24 @@ guide to the posterior. The stages are:
 
 import argparse
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import optax
-from grid import grid_posterior
 from jax import Array
-from numpyro.contrib.control_flow import scan
-from numpyro.infer import SVI, Predictive, Trace_ELBO
+from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.util import log_density
 
+from benchmarks.scalar_models import CASES, Case
 from numpyro_vkf import AutoVKF
-from numpyro_vkf.datasets import Arguments
 from numpyro_vkf.gaussian.smoother import pair_roots, smooth
 from numpyro_vkf.inference.conditional import Conditional, condition, draw_path
 from numpyro_vkf.inference.expansion import Target, expand, first_spreads, next_spreads
 from numpyro_vkf.inference.newton import Reference, iterate
+from numpyro_vkf.reading.arguments import Arguments
 
 STEPS, SERIES, DRAWS = 100, 40, 1000
-GRID = np.linspace(-12, 12, 2401)
-
-
-class Case(NamedTuple):
-    transition: Callable[[Array], dist.Distribution]
-    observation: Callable[[Array], dist.Distribution]
-
-    def __call__(self, y: Array | None) -> None:
-        def step(z: Array, y: Array | None) -> tuple[Array, None]:
-            with numpyro.plate("series", SERIES):
-                z = numpyro.sample("z", self.transition(z))
-                numpyro.sample("y", self.observation(z), obs=y)
-            return z, None
-
-        with numpyro.plate("series", SERIES):
-            start = numpyro.sample("start", dist.Normal())
-        scan(step, start, y, length=STEPS)
-
-
-CASES = {
-    "laplace-steps": Case(lambda z: dist.Laplace(0.95 * z, 0.2), lambda z: dist.Normal(z, 0.5)),
-    "laplace-observations": Case(lambda z: dist.Normal(0.95 * z, 0.3), lambda z: dist.Laplace(z, 0.35)),
-    "student-steps": Case(lambda z: dist.StudentT(3.0, 0.95 * z, 0.15), lambda z: dist.Normal(z, 0.5)),
-    "student-observations": Case(lambda z: dist.Normal(0.95 * z, 0.3), lambda z: dist.StudentT(3.0, z, 0.3)),
-    "sparse-counts": Case(lambda z: dist.Normal(0.9 * z, 0.6), lambda z: dist.Poisson(jnp.exp(z - 2))),
-    "volatility": Case(lambda z: dist.Normal(0.95 * z, 0.3), lambda z: dist.Normal(0.0, jnp.exp(z / 2))),
-}
 
 
 @jax.jit
@@ -81,7 +50,7 @@ def before_convergence(target: Target, gaussian: Reference) -> tuple[Conditional
 
 def elbo_gaps(model: Case) -> list[tuple[float, float]]:
     """Each stage's gap in nats per series, and its standard error."""
-    training, unseen = Predictive(model, num_samples=2)(jax.random.key(0), None)["y"]
+    training, unseen = model.simulate(STEPS, SERIES)
     guide = AutoVKF(model)
     svi = SVI(model, guide, optax.adam(0.01), Trace_ELBO())
     state = svi.init(jax.random.key(1), training)
@@ -103,15 +72,7 @@ def elbo_gaps(model: Case) -> list[tuple[float, float]]:
     elbos = [*map(of_stage, stages), of_guide(svi.get_params(state)), of_guide(trained)]
     draws = [jax.lax.map(elbo, jax.random.split(jax.random.key(2), DRAWS)) for elbo in elbos]
 
-    with jax.enable_x64():
-        log_transition = np.asarray(model.transition(GRID[:, None]).log_prob(GRID))
-        log_likelihoods = np.asarray(model.observation(GRID).log_prob(np.float64(unseen).T[..., None]))
-    evidence = sum(
-        grid_posterior(
-            GRID, lambda z: -0.5 * (z**2 + np.log(2 * np.pi)), lambda *_: log_transition, series
-        ).log_evidence
-        for series in log_likelihoods
-    )
+    evidence = model.exact(unseen).log_evidence.sum()
     return [((evidence - np.float64(x).mean()) / SERIES, float(x.std()) / DRAWS**0.5 / SERIES) for x in draws]
 
 

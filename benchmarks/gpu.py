@@ -27,6 +27,10 @@ ENCODERS = {"default": CorrectionLSTM(), "ObservationLSTM": ObservationLSTM(lamb
 
 def filter_kl(guide: AutoVKF, params: dict, data: Regression) -> float:
     now = guide.filter(params, data.x, data.y)
+    return kl_to_kalman(now.mean["z"], now.sd["z"], data)
+
+
+def kl_to_kalman(mean: jax.Array, sd: jax.Array, data: Regression) -> float:
     exact = kalman_filter(
         data.y[..., None],
         initial_mean=INITIAL_MEAN,
@@ -36,8 +40,8 @@ def filter_kl(guide: AutoVKF, params: dict, data: Regression) -> float:
         observation_matrix=data.x[..., None, None],
         observation_covariance=0.1,
     )
-    error = (np.asarray(now.mean["z"]) - exact.mean[..., 0]) / exact.sd[..., 0]
-    ratio = np.asarray(now.sd["z"]) / exact.sd[..., 0]
+    error = (np.asarray(mean) - exact.mean[..., 0]) / exact.sd[..., 0]
+    ratio = np.asarray(sd) / exact.sd[..., 0]
     return float(np.mean((error**2 + ratio**2 - 1) / 2 - np.log(ratio)))
 
 

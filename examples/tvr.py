@@ -21,13 +21,14 @@ from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 from scipy.special import ndtri
 
-from numpyro_vkf import AutoVKF, ObservationLSTM, to_arviz
+from numpyro_vkf import AutoVKF, FilterLoss, ObservationLSTM, to_arviz
 from numpyro_vkf.models import INITIAL_MEAN, INITIAL_VARIANCE, Regression, simulate_regression
 from numpyro_vkf.models import time_varying_regression as model
 from numpyro_vkf.reference import KalmanResult, kalman_filter, kalman_smoother
 
 Q = R = 0.1
 KEY = jax.random.key(1)
+LOSSES = {"elbo": Trace_ELBO, "filter": FilterLoss}
 
 
 class Sizes(NamedTuple):
@@ -163,7 +164,7 @@ def plot_filter(data: Regression, exact: Band, learned: Band, path: Path) -> Non
 
 def plot_training(losses: np.ndarray, log_evidence: float, path: Path) -> None:
     figure, (whole, gap) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-    whole.plot(-losses, linewidth=0.5, label="ELBO, one draw")
+    whole.plot(-losses, linewidth=0.5, label="objective")
     whole.axhline(log_evidence, color="black", linestyle="--", label="exact log evidence")
     margin = 0.1 * abs(log_evidence)
     whole.set(
@@ -174,9 +175,10 @@ def plot_training(losses: np.ndarray, log_evidence: float, path: Path) -> None:
     whole.legend(loc="lower right")
     window = len(losses) // 40
     gap.semilogy(
-        np.arange(window - 1, len(losses)), np.convolve(log_evidence + losses, np.ones(window) / window, "valid")
+        np.arange(window - 1, len(losses)),
+        np.abs(np.convolve(log_evidence + losses, np.ones(window) / window, "valid")),
     )
-    gap.set(xlabel="SVI step", ylabel=f"log evidence - ELBO, mean of {window} steps")
+    gap.set(xlabel="SVI step", ylabel=f"log evidence - objective, mean of {window} steps")
     figure.savefig(path, dpi=120)
 
 
@@ -215,6 +217,12 @@ def main() -> None:
         "--out", type=Path, default=Path("tvr_output"), help="folder for the results (default: %(default)s)"
     )
     parser.add_argument("--quick", action="store_true", help="a tiny run, too short to train the LSTM well")
+    parser.add_argument(
+        "--loss",
+        choices=LOSSES,
+        default="elbo",
+        help="train the LSTM on the whole path's ELBO (the default), or on the per-step objective, FilterLoss",
+    )
     parser.add_argument("--seed", type=int, default=0, help="seed of the simulated data (default: %(default)s)")
     options = parser.parse_args()
     sizes = QUICK if options.quick else Sizes()
@@ -229,7 +237,7 @@ def main() -> None:
 
     print(f"\n1. Training the LSTM on {sizes.series} series of {sizes.steps} steps", flush=True)
     guide = AutoVKF(model, encoder=ObservationLSTM(lambda x, y: jnp.stack([y, x], -1), hidden_size=24))
-    svi = SVI(model, guide, optax.adam(optax.cosine_decay_schedule(0.02, sizes.training_steps)), Trace_ELBO())
+    svi = SVI(model, guide, optax.adam(optax.cosine_decay_schedule(0.02, sizes.training_steps)), LOSSES[options.loss]())
     start = svi.init(KEY, training.x, training.y)
     result = svi.run(KEY, sizes.training_steps, training.x, training.y, init_state=start)
     plot_training(

@@ -4,10 +4,11 @@ from numpyro_vkf import models, reference
 from numpyro_vkf.diagnostics.arviz import to_arviz
 from numpyro_vkf.encoders.correction import CorrectionLSTM
 from numpyro_vkf.encoders.observation import ObservationLSTM
-from numpyro_vkf.errors import InferenceError, ModelError
+from numpyro_vkf.errors import InferenceError, ModelError, StorageError
 from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.inference.filtering import Filtered
 from numpyro_vkf.objectives import FilterLoss
+from numpyro_vkf.storage.files import load, load_filtered, save, save_filtered
 
 __all__ = [
     "AutoVKF",
@@ -17,7 +18,12 @@ __all__ = [
     "InferenceError",
     "ModelError",
     "ObservationLSTM",
+    "StorageError",
+    "load",
+    "load_filtered",
     "models",
     "reference",
+    "save",
+    "save_filtered",
     "to_arviz",
 ]

@@ -51,7 +51,7 @@ class DataSets:
     def __init__(self, model: Callable, init_loc_fn: Callable | None, local_sites: Collection[str]) -> None:
         self.model, self.init_loc_fn, self.local_sites = model, init_loc_fn, local_sites
         self.training_arguments: Arguments | None = None
-        self.loaded_roles: dict[str, str] = {}  # from a saved guide
+        self.loaded: dict[str, Any] = {}  # what a saved file says of the training data, their roles among it
         self._training: DataSet | None = None
         self._latest: DataSet | None = None
 
@@ -75,7 +75,7 @@ class DataSets:
     @property
     def roles(self) -> dict[str, str]:
         """Of the data that the params were trained on, as far as that is known."""
-        return self.loaded_roles or (dict(self.known.reading.roles) if self.known else {})
+        return self.loaded.get("roles") or (dict(self.known.reading.roles) if self.known else {})
 
     def resolve(self, arguments: Arguments, *, predicting: bool = False) -> DataSet:
         """The data set in `arguments`, or the training data if they hold no observations."""
@@ -142,7 +142,7 @@ class DataSets:
 
     def read(self, arguments: Arguments, traced: TracedModel, *, is_made_up: bool = False) -> DataSet:
         earlier = None if arguments is self.training_arguments else self.known
-        roles = self.loaded_roles or (earlier.reading.layout.roles if earlier else {})
+        roles = self.loaded.get("roles") or (earlier.reading.layout.roles if earlier else {})
         known_globals = [name for name, role in roles.items() if role == "global"]
         like = None if earlier is None or is_made_up else earlier.reading
         with at_once(traced.program):

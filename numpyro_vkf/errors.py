@@ -7,3 +7,7 @@ class ModelError(ValueError):
 
 class InferenceError(ValueError):
     """The model was read, but no posterior that can be trusted was found for these data."""
+
+
+class StorageError(ValueError):
+    """A file is damaged, too new, or for another guide; or something cannot be saved."""

@@ -202,7 +202,9 @@ class AutoVKF(AutoGuide):
         piece = Arguments(args, kwargs)
         form, numbers = form_of(piece)
         if (stream := self._streams.get(form := (form, now.state.pair.shape))) is None:
-            stream = Stream(self.data_sets, self.encoder, self.prefix, self.filter_quantiles, (params, now.state, piece))
+            stream = Stream(
+                self.data_sets, self.encoder, self.prefix, self.filter_quantiles, (params, now.state, piece)
+            )
             self._streams[form] = stream
         return stream.update(params, now.state, piece, numbers)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.datasets import DataSet, DataSets
-from numpyro_vkf.eager import is_concrete, require
+from numpyro_vkf.eager import is_concrete, jit_once, require
 from numpyro_vkf.encoders.base import Encoder
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.filtering import Filtered, FilterState, Report, Strain, filter_chain, signature
@@ -20,7 +20,7 @@ from numpyro_vkf.inference.trust import is_sound, raise_for_strain
 from numpyro_vkf.params import posterior_from
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.model import Reading
-from numpyro_vkf.reading.pieces import Pieces, agree
+from numpyro_vkf.reading.pieces import Pieces
 from numpyro_vkf.reading.refusals import check_data, inspect_data
 
 Params = Mapping[str, Any]
@@ -75,25 +75,27 @@ class Stream:
                 )
             globals_ = jax.tree.map(lambda x: x + 1e-3, made_up.named(state.globals_[0]))
             self.pieces.require_same_densities(globals_, state.pair[0], lambda chain, a: encoder.inputs(chain, *a))
-            is_traceable = self._is_traceable(globals_, state.pair[0])
-        self._compiled = jax.jit(self._advance_numbers) if is_traceable else None
+        self._compiled = jax.jit(self._advance_numbers)
+        self._is_traceable: bool | None = (
+            False if any(hasattr(x, "iloc") for x in jax.tree.leaves(self.piece)) else None
+        )
 
-    def _is_traceable(self, globals_: Any, pair: Array) -> bool:
+    def _suits_tracers(self, params: Params, state: FilterState, piece: Arguments, numbers: list[Any]) -> bool:
         """Whether the model does the same with tracers. It may call NumPy on its data, or need their 64 bits."""
 
-        def coordinates(arguments: Arguments) -> Any:
-            chain = self.pieces.read(arguments).chain
-            self.encoder.inputs(chain, *arguments)
-            return chain.evaluate(globals_, jnp.broadcast_to(pair, chain.shape)).coordinates
+        def coordinates(piece: Arguments) -> list[Array]:
+            return _coordinates(self._posterior(params, piece)[0], state)
 
-        made_up = self.pieces.arguments
-        if any(hasattr(leaf, "iloc") for leaf in jax.tree.leaves(made_up)):
-            return False
-        try:
-            traced = jax.jit(lambda numbers: coordinates(_with_numbers(made_up, numbers)))(form_of(made_up)[1])
-        except (TypeError, IndexError, AttributeError):  # JAX's tracer errors are among these
-            return False
-        return all(map(agree, *map(jax.tree.leaves, jax.device_get((traced, coordinates(made_up))))))
+        if not is_concrete((params, state, numbers)):
+            return not is_concrete(numbers)
+        if self._is_traceable is None and all(np.isfinite(x).any() for x in numbers):  # a gap would show nothing
+            try:
+                traced = jax.jit(lambda numbers: coordinates(_with_numbers(piece, numbers)))(numbers)
+            except (TypeError, IndexError, AttributeError):  # JAX's tracer errors are among these
+                self._is_traceable = False
+            else:
+                self._is_traceable = all(np.allclose(*pair, atol=3e-3) for pair in zip(traced, coordinates(piece)))
+        return bool(self._is_traceable)
 
     def _posterior(self, params: Params, piece: Arguments) -> tuple[Posterior, Reading]:
         reading = self.pieces.read(piece)
@@ -110,7 +112,7 @@ class Stream:
         return _advance(posterior, state, self._report(reading))[:2]
 
     def update(self, params: Params, state: FilterState, piece: Arguments, numbers: list[Any]) -> Filtered:
-        if self._compiled is not None:
+        if self._is_traceable or self._suits_tracers(params, state, piece, numbers):
             filtered, is_fine = self._compiled(params, state, numbers)
             if not is_concrete(is_fine):
                 require(_require_fine, is_fine)
@@ -137,6 +139,14 @@ def _typical_inputs(posterior: Any, state: FilterState) -> dict[str, Any]:
     return chain.inputs(posterior.named(state.globals_[0]), jnp.broadcast_to(state.pair[0], chain.shape))
 
 
+@jit_once
+def _coordinates(posterior: Posterior, state: FilterState) -> list[Array]:
+    """Each term's coordinates at a typical pair, in units that its density would notice."""
+    chain = posterior.chain
+    at = chain.evaluate(posterior.named(state.globals_[0]), jnp.broadcast_to(state.pair[0], chain.shape))
+    return [at.coordinates[name] / term.family.units(at.densities[name]) for name, term in chain.terms.items()]
+
+
 @partial(jax.jit, static_argnums=2)
 def _advance(posterior: Any, state: FilterState, report: Report) -> tuple[Filtered, Array, Strain]:
     filtered, strain = filter_chain(posterior, state, report)
@@ -148,7 +158,9 @@ def _advance(posterior: Any, state: FilterState, report: Report) -> tuple[Filter
 def _require_same_guide(current: Array, stored: Array) -> None:
     for differs, what in zip(np.asarray(current) != np.asarray(stored), ["another model", "other params"]):
         if differs:
-            raise ModelError(f"`now` was filtered with {what}. Call `filter` again on the history, and go on from that.")
+            raise ModelError(
+                f"`now` was filtered with {what}. Call `filter` again on the history, and go on from that."
+            )
 
 
 def _require_fine(is_fine: Array) -> None:

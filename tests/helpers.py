@@ -1,5 +1,7 @@
 """Fitting and comparing, as the tests all do it."""
 
+from contextlib import contextmanager
+
 import jax
 import numpy as np
 import optax
@@ -19,6 +21,33 @@ def fit(model, *args, steps=0, guide_options=None, **kwargs):
     if not steps:
         return guide, svi.get_params(svi.init(KEY, *args, **kwargs))
     return guide, svi.run(KEY, steps, *args, progress_bar=False, **kwargs).params
+
+
+def untrained(guide):
+    """The params that `svi.init` gives a default guide for a model with no globals, without its compilations."""
+    return {f"auto_{name}": weight.value for name, weight in guide.encoder.initial_weights(None, None).items()}
+
+
+def stream(guide, params, lengths, *args, **kwargs):
+    """`filter` on the first piece and `update` on the others, with the results joined."""
+    pieces = zip(*(np.split(np.asarray(x), np.cumsum(lengths))[:-1] for x in args))
+    results = [guide.filter(params, *next(pieces), **kwargs)]
+    for piece in pieces:
+        results.append(guide.update(params, results[-1], *piece, **kwargs))
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *(now._replace(state=None) for now in results))
+
+
+@contextmanager
+def counting_compilations():
+    """Yields a list that gains an entry each time JAX traces or compiles."""
+    events = []
+
+    def record(event, *_, **__):
+        events.extend([event] * ("compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(record)
 
 
 def moments(draws):

@@ -17,7 +17,7 @@ def run(script, *options, cwd):
 
 
 def test_time_varying_regression(tmp_path):
-    printed = run("examples/tvr.py", "--quick", cwd=tmp_path)
+    printed = run("examples/tvr.py", "--quick", "--loss", "filter", cwd=tmp_path)
     assert re.search("Device: (CPU|GPU)", printed)
     assert "r_hat" in printed
     filter_row = next(line for line in printed.splitlines() if line.startswith("default encoder"))
@@ -31,3 +31,9 @@ def test_the_code_in_the_manual_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_volatility(tmp_path):
+    printed = run("examples/volatility.py", "--quick", cwd=tmp_path)
+    assert 90 < float(re.search(r"covered ([\d.]+)%", printed)[1]) <= 100
+    assert {path.name for path in (tmp_path / "volatility_output").iterdir()} == {"guide.npz", "volatility.png"}

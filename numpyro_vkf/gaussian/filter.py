@@ -25,6 +25,21 @@ class Pairs(NamedTuple):
     log_normaliser: Array  # (steps, series); what the step adds to the log evidence
 
 
+class Tilt(NamedTuple):
+    """Turns a pair's mean + root ξ into mean + root (shift + ξ + stretch ξ)."""
+
+    shift: Array  # (steps, series, d)
+    stretch: Array  # (steps, series, d, d)
+    log_ratio: Array  # (steps, series), added to the log normaliser
+
+
+def tilted(pairs: Pairs, tilt: Tilt | None) -> Pairs:
+    if tilt is None:
+        return pairs
+    mean, root, log_normaliser = pairs
+    return Pairs(mean + matvec(root, tilt.shift), root + matmul(root, tilt.stretch), log_normaliser + tilt.log_ratio)
+
+
 def absorb(belief: Belief, factors: Factors) -> Pairs:
     """One step, given s = mean + root ξ with ξ standard normal. Solving for (ξ, u) lets `root` be singular."""
     (mean, root), (level, gradient, rows) = belief, factors
@@ -47,18 +62,20 @@ def hand_on(pair: Pairs, transition: Transition) -> Belief:
     return Belief(matvec(matrix, pair.mean) + defect, triangularise(matmul(matrix, pair.root).mT).mT)
 
 
-def filter_pairs(factors: Factors, transition: Transition, resume: Belief | None = None) -> tuple[Pairs, Belief]:
-    """Also returns what the last step hands on. With `resume`, step 1 receives that, and step 0 is left at zero."""
+def filter_pairs(
+    factors: Factors, transition: Transition, resume: Belief | None = None, tilt: Tilt | None = None
+) -> Pairs:
+    """With `resume`, step 1 receives that, and step 0 is left at zero. `tilt` changes only what each step hands on."""
 
-    def advance(belief: Belief, step: tuple[Factors, Transition]) -> tuple[Belief, Pairs]:
+    def advance(belief: Belief, step: tuple[Factors, Transition, Tilt | None]) -> tuple[Belief, Pairs]:
         pair = absorb(belief, step[0])
-        return hand_on(pair, step[1]), pair
+        return hand_on(tilted(pair, step[2]), step[1]), pair
 
-    _, series, size = factors.gradient.shape
+    steps, (_, series, size) = (factors, transition, tilt), factors.gradient.shape
     if resume is None:
         no_state = Belief(jnp.zeros((series, 0)), jnp.zeros((series, 0, 0)))
-        resume, first = advance(no_state, jax.tree.map(lambda x: x[0], (factors, transition)))
+        resume, first = advance(no_state, jax.tree.map(lambda x: x[0], steps))
     else:
         first = Pairs(jnp.zeros((series, size)), jnp.zeros((series, size, size)), jnp.zeros(series))
-    last, later = lax.scan(advance, resume, jax.tree.map(lambda x: x[1:], (factors, transition)))
-    return jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), first, later), last
+    later = lax.scan(advance, resume, jax.tree.map(lambda x: x[1:], steps))[1]
+    return jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), first, later)

@@ -57,7 +57,9 @@ class Posterior:
 
     def resumed_target(self, vector: Array, memory: Array | None) -> tuple[Target, Array]:
         """`target` for an encoder that has read earlier steps, and its memory after these."""
-        extra, memory = self.encoder.observation_factors(self.learned.encoder, self.inputs, vector, self.observed, memory)
+        extra, memory = self.encoder.observation_factors(
+            self.learned.encoder, self.inputs, vector, self.observed, memory
+        )
         chain = self.chain if extra is None else self.chain.without_observations()
         return Target(chain, self.named(vector), extra), memory
 

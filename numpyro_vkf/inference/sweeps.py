@@ -1,7 +1,7 @@
 """The Gaussian filter of a chain, given the globals.
 
 A sweep fits every step's terms over that step's own filtered pair, all at once, and then runs a linear filter. At the
-fixed point each step has the best Gaussian given its prediction. No step reads a later one.
+fixed point each step has the best Gaussian given its prediction, tilted to its true moments. No step reads a later one.
 """
 
 from typing import NamedTuple
@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_vkf.gaussian.factors import Regression, multiply
-from numpyro_vkf.gaussian.filter import Belief, Pairs, filter_pairs
+from numpyro_vkf.gaussian.factors import Regression, Transition, multiply
+from numpyro_vkf.gaussian.filter import Belief, Pairs, Tilt, filter_pairs, hand_on, tilted
 from numpyro_vkf.gaussian.linalg import matvec
 from numpyro_vkf.inference.expansion import Spreads, Target, expand, first_spreads, next_spreads, rounding, squared_sds
+from numpyro_vkf.inference.tilt import find_tilt, tilted_terms
 
-_TOLERANCE = 0.01  # in posterior sds
+_TOLERANCE = 0.005  # in posterior sds
 _PATIENCE = 60  # sweeps that one step may take once all before it have settled
 _LONGEST_MOVE = 1.5  # of a log rate, a log scale or a logit in one sweep
 
@@ -41,6 +42,7 @@ class _Progress(NamedTuple):
     length: Array  # (steps, series): the share of its step that each cell takes
     waited: Array  # (steps, series): sweeps since all earlier steps settled
     is_settled: Array  # (steps, series)
+    tilt: Tilt | None
 
 
 def resume_filter(target: Target, handover: Handover) -> Sweeps:
@@ -49,8 +51,10 @@ def resume_filter(target: Target, handover: Handover) -> Sweeps:
 
 
 @jax.jit
-def run_filter(target: Target, prior_path: Array, pin: Regression | None = None, resume: Belief | None = None) -> Sweeps:
-    """`pin` is a further factor, with which a search chooses where the filter starts.
+def run_filter(
+    target: Target, prior_path: Array, pin: Regression | None = None, resume: Belief | None = None
+) -> Sweeps:
+    """`pin` is a further factor, with which a search chooses where the filter starts. It needs no tilt.
 
     `resume` takes the place of row 0, and is about the first state of `prior_path`.
     """
@@ -66,11 +70,16 @@ def run_filter(target: Target, prior_path: Array, pin: Regression | None = None,
         expansion = expand(target, path, spreads)
         factors = expansion.factors if pin is None else multiply([expansion.factors, pin.around(path)])
         before = resume and resume._replace(mean=(prior_path - path)[1, :, :states] + resume.mean)
-        pairs, last = filter_pairs(factors, expansion.transition, before)
+        pairs = filter_pairs(factors, expansion.transition, before, progress.tilt)
         step = pairs.mean
         moved_spreads, distance = next_spreads(chain, expansion, spreads, pairs.root)
-        change = jnp.sqrt(squared_sds(step, path, pairs.root) + 0.25 * distance)
-        change = change if resume is None else change.at[0].set(0)
+        change, tilt = squared_sds(step, path, pairs.root) + 0.25 * distance, None
+        if progress.tilt is not None:
+            tilt = find_tilt(chain, expansion, pairs)
+            new, old = tilted(pairs, tilt), tilted(pairs, progress.tilt)
+            widening = jnp.abs(new.root - old.root).sum(-1)
+            change += squared_sds(jnp.abs(new.mean - old.mean) + widening, path, new.root)
+        change = jnp.sqrt(change if resume is None else change.at[0].set(0))
 
         # A cell whose step turns back is overshooting.
         variance = jnp.sum(pairs.root**2, -1)
@@ -93,24 +102,29 @@ def run_filter(target: Target, prior_path: Array, pin: Regression | None = None,
         is_settled |= jnp.cumsum(is_lost & (waited > _PATIENCE), 0) > 0  # nothing after this can be mended
 
         moved = jnp.where(is_lost[..., None], prior_path, path + taken[..., None] * step)
+        pairs = tilted(pairs, tilt)
         result = Sweeps(
-            pairs._replace(mean=path + step),
+            pairs._replace(mean=path + pairs.mean),
             jnp.where(is_settled[..., None], path, moved),
             by_cell(is_settled, spreads, by_cell(is_lost, prior_spreads, moved_spreads)),
             change,
             rounding(chain, expansion, path),
-            _handover(expansion.at.following[-1], last, (path + step)[-1, :, states:]),
+            _handover(*jax.tree.map(lambda x: x[-1], (path, expansion.at.following, pairs, expansion.transition))),
         )
-        return result, _Progress(jnp.nan_to_num(step), length, waited, is_settled)
+        tilt = jax.tree.map(lambda old, new: jnp.where(is_settled.T, old.T, new.T).T, progress.tilt, tilt)
+        return result, _Progress(jnp.nan_to_num(step), length, waited, is_settled, tilt)
 
     zeros = jnp.zeros(grid)
     pairs = Pairs(prior_path, jnp.zeros((*prior_path.shape, prior_path.shape[-1])), zeros)
-    progress = _Progress(jnp.zeros_like(prior_path), zeros + 1, zeros, zeros > 0)
+    tilt = Tilt(*map(jnp.zeros_like, pairs)) if pin is None and tilted_terms(chain) else None
+    progress = _Progress(jnp.zeros_like(prior_path), zeros + 1, zeros, zeros > 0, tilt)
     handover = Handover(prior_path[0], Belief(prior_path[0, :, :states], pairs.root[0, :, :states, :states]))
     start = Sweeps(pairs, prior_path, prior_spreads, zeros, dict.fromkeys(chain.terms, jnp.zeros(())), handover)
     return lax.while_loop(lambda state: ~state[1].is_settled.all(), sweep, (start, progress))[0]
 
 
-def _handover(state: Array, belief: Belief, latents: Array) -> Handover:
-    mean = state + belief.mean
+def _handover(reference: Array, state: Array, pair: Pairs, transition: Transition) -> Handover:
+    """`pair` is about `reference`, from which the model hands on `state`."""
+    belief = hand_on(pair, transition)
+    mean, latents = state + belief.mean, (reference + pair.mean)[:, state.shape[-1] :]
     return Handover(jnp.concatenate([mean, latents], -1), belief._replace(mean=(state - mean) + belief.mean))

@@ -96,7 +96,8 @@ def _raise_for_rounding(spacings: dict[str, Array]) -> None:
         if spacing > _LARGEST_ROUNDING:
             raise InferenceError(
                 f"The noise of site '{name}' is too small for {spacing.dtype} at the state's magnitude: neighbouring "
-                f"numbers lie {spacing:.2g} sd apart. Centre the data and the state near zero{_more_precision(spacing)}."
+                f"numbers lie {spacing:.2g} sd apart. Centre the data and the state near zero"
+                f"{_more_precision(spacing)}."
             )
 
 

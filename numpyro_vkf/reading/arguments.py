@@ -26,21 +26,22 @@ def take(leaf: Any, index: np.ndarray, axis: int) -> Any:
     return len(index) if np.ndim(leaf) == 0 else leaf.take(index, axis=axis)
 
 
-def vary(leaf: Any, where: Any = True) -> Any:
-    """An array or table like `leaf`, with other plausible values `where` it is asked."""
+def vary(leaf: Any, where: Any = True, share: float = 0.3) -> Any:
+    """An array or table like `leaf`, with other plausible values `where` asked. Floats shrink by up to `share`."""
     if hasattr(leaf, "columns"):
         varied, where = leaf.copy(), np.broadcast_to(where, leaf.shape)
         for position, name in enumerate(leaf.columns):
-            varied[name] = vary(leaf[name], where[:, position]).to_numpy()
-        return varied.set_axis(_vary_array(leaf.index, where.all(1)))
+            varied[name] = vary(leaf[name], where[:, position], share).to_numpy()
+        return varied.set_axis(_vary_array(leaf.index, where.all(1), share))
     if hasattr(leaf, "iloc"):
-        return type(leaf)(_vary_array(leaf, where), index=_vary_array(leaf.index, where), name=leaf.name)
+        return type(leaf)(_vary_array(leaf, where, share), index=_vary_array(leaf.index, where, share), name=leaf.name)
     if np.ndim(leaf) == 0:
         return leaf
-    return jax.numpy.asarray(_vary_array(leaf, where)) if isinstance(leaf, jax.Array) else _vary_array(leaf, where)
+    varied = _vary_array(leaf, where, share)
+    return jax.numpy.asarray(varied) if isinstance(leaf, jax.Array) else varied
 
 
-def _vary_array(values: Any, where: Any) -> np.ndarray:
+def _vary_array(values: Any, where: Any, share: float) -> np.ndarray:
     values = np.asarray(values)
     random, kind = np.random.default_rng(0).random(values.shape), values.dtype.kind
     if kind == "b":
@@ -48,7 +49,7 @@ def _vary_array(values: Any, where: Any) -> np.ndarray:
     elif kind in "iuf" and (values == np.round(values)).all() and (kind != "f" or values.any()):
         varied = np.where(random < 0.5, values, np.where(values > 0, values - 1, values + 1))  # counts or indices
     elif kind == "f":
-        varied = np.where(np.isfinite(values) & (values != 0), values, 0.5) * (1 - 0.3 * random)
+        varied = np.where(np.isfinite(values) & (values != 0), values, 0.5) * (1 - share * random)
     elif kind == "M":
         varied = values + (1000 * random).astype("timedelta64[D]")
     else:

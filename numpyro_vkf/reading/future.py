@@ -40,10 +40,12 @@ def split(model: Callable, arguments: Arguments, reading: Reading, num_observed:
             "give each covariate that same length."
         )
     horizon = len(rows) - num_observed
-    live = np.broadcast_to(np.arange(chain.shape[0])[:, None] < rows[num_observed], chain.shape[:2])
+    live: Any = np.broadcast_to(np.arange(chain.shape[0])[:, None] < rows[num_observed], chain.shape[:2])
     places = {name: term.placement for name, term in chain.terms.items() if not term.family.is_latent}
     places |= {slots.name: slots.block for slots in chain.structure.latents}
-    ahead = {name: np.asarray(place.gather(~live)) for name, place in places.items() if _has_time(place)}
+    ahead: dict[str, Any] = {
+        name: np.asarray(place.gather(~live)) for name, place in places.items() if _has_time(place)
+    }
     shapes = chain.program.graph.output_shapes.values
     # A scanned site that the path does not move has no place on the grid, but its time axis is known.
     beside = [
@@ -65,7 +67,8 @@ def split(model: Callable, arguments: Arguments, reading: Reading, num_observed:
 
     continued = with_future(arguments)
     observed = {name: mask for name, mask in ahead.items() if survey.sites[name].kind == "observed"}
-    tainted = _check_placeholders(continued, map(with_future, _variations(arguments, observed, rows, horizon)), inputs)
+    varied = [(with_future(other), is_mask) for other, is_mask in _variations(arguments, observed, rows, horizon)]
+    tainted = _check_placeholders(continued, varied, inputs)
 
     later: dict[str, Any] = {name: () for name in chain.structure.reported}
     later |= {name: (slice(-horizon, None),) for name in beside if name in later or name in ahead}
@@ -110,8 +113,10 @@ def _require_covariates(program: Program, inputs: dict[str, Any]) -> None:
         )
 
 
-def _variations(arguments: Arguments, observed: dict[str, Any], rows: range, horizon: int) -> Iterator[Arguments]:
-    """The arguments, with one array at a time changed wherever it may hold placeholders."""
+def _variations(
+    arguments: Arguments, observed: dict[str, Any], rows: range, horizon: int
+) -> Iterator[tuple[Arguments, bool]]:
+    """The arguments, with one array at a time changed wherever it may hold placeholders, and whether it is boolean."""
     for position, leaf in enumerate(jax.tree.leaves(arguments)):
         shape = np.shape(leaf)
         masks = [mask for mask in observed.values() if mask.shape == shape][:1] or [
@@ -119,8 +124,8 @@ def _variations(arguments: Arguments, observed: dict[str, Any], rows: range, hor
             for axis, size in enumerate(shape)
             if 0 <= size - len(rows) <= MAX_LAG
         ]
-        if getattr(leaf, "dtype", None) != np.bool_:  # a mask that fills the gaps would pass for harmless placeholders
-            yield from (arguments.change({position: partial(vary, where=mask)}) for mask in masks)
+        is_mask = getattr(leaf, "dtype", None) == np.bool_
+        yield from ((arguments.change({position: partial(vary, where=mask)}), is_mask) for mask in masks)
 
 
 @jit_once
@@ -136,19 +141,22 @@ def _outcome(chain: TracedChain, inputs: dict[str, Any]) -> tuple[dict, dict]:
     return out.values, basis
 
 
-def _check_placeholders(chain: TracedChain, varied: Iterator[TracedChain], inputs: dict[str, Array]) -> set[str]:
+def _check_placeholders(
+    chain: TracedChain, varied: list[tuple[TracedChain, bool]], inputs: dict[str, Array]
+) -> set[str]:
     """Raises if a forecast would rest on the placeholders. Returns the deterministic sites that merely show them."""
     assert chain.future is not None
     expected = jax.device_get(_outcome(chain, inputs))
     observed = chain.future.program.graph.outputs.drawn.keys()
     leaks: dict[str, list[list[str]]] = {}  # by observed site, for each array that feeds it
     tainted: set[str] = set()
-    for other in varied:
+    for other, is_mask in sorted(varied, key=lambda pair: pair[1]):
         values, basis = (
             [name for name in new if not all(map(agree, jax.tree.leaves(new[name]), jax.tree.leaves(old[name])))]
             for new, old in zip(jax.device_get(_outcome(other, inputs)), expected)
         )
-        for name in observed & set(values):
+        # In `obs=where(seen, y, 0)`, the mask must not pass for the placeholders.
+        for name in observed & set(values) - (leaks.keys() if is_mask else set()):
             leaks.setdefault(name, []).append(basis)
             tainted |= set() if basis else set(values) - observed
     for name, found in leaks.items():

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -88,12 +88,16 @@ class Pieces:
             return False  # the model's own complaint about a wrong guess
 
     def _made_up(self, length: int) -> Arguments:
-        return _at(self._piece, self._axes, np.arange(length) % self.steps).change(dict.fromkeys(self._axes, vary))
+        # Data that stay near the real ones leave small residuals, in which a small effect of time shows.
+        varied = partial(vary, share=0.3 if length == 2 * _SHORT else 0.0)
+        return _at(self._piece, self._axes, np.arange(length) % self.steps).change(dict.fromkeys(self._axes, varied))
 
     def read(self, piece: Arguments) -> Reading:
         return read_like(self._trace(piece), self.reading)
 
-    def require_same_densities(self, globals_: Globals, pair: Array, features: Callable[[Chain, Arguments], Any]) -> None:
+    def require_same_densities(
+        self, globals_: Globals, pair: Array, features: Callable[[Chain, Arguments], Any]
+    ) -> None:
         """`globals_` and `pair` (series, d) are typical values. `features` is what an encoder reads."""
         width = math.prod(pair.shape) + sum(map(np.size, jax.tree.leaves(self._piece))) // self.steps
         for half in (_SHORT, next((half for half in _LONG if half * width < _LONG_NUMBERS), 0)):
@@ -128,7 +132,7 @@ def agree(found: np.ndarray, expected: np.ndarray) -> bool:
 
 
 @jit_once
-def _near(pair: Array, rows: Array, may_move: Array) -> Array:
+def _near(pair: Array, rows: Array, may_move: np.ndarray) -> Array:
     path = jnp.broadcast_to(pair, (len(rows), *pair.shape))
     return path + may_move * 0.01 * (1 + jnp.abs(path)) * scramble(path, 8)
 
@@ -139,7 +143,7 @@ def _by_row(chain: Chain, globals_: Globals, path: Array, features: Array | None
     at, values = chain.evaluate(globals_, path), chain.step_values(globals_, path)
     results = {}
     for name, term in chain.terms.items():
-        assert isinstance(block := term.placement, Block)
+        block = cast(Block, term.placement)
         log_density = term.family.log_density(at.densities[name], at.coordinates[name])
         results[f"site '{name}'"] = block.pad(block.pack(at.coordinates[name]))
         results[f"the density of site '{name}'"] = block.pad(block.pack(log_density))

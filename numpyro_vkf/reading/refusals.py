@@ -64,7 +64,9 @@ def inspect_data(program: Program, start: dict[str, Any], ahead: Mapping[str, Ar
     return finite, {name: holds(name, allowed) for name, allowed in out.in_support.items()}, has_no_nan
 
 
-def check_data(program: Program, start: dict[str, Any], survey: Survey, ahead: Mapping[str, Array] | None = None) -> None:
+def check_data(
+    program: Program, start: dict[str, Any], survey: Survey, ahead: Mapping[str, Array] | None = None
+) -> None:
     """Observations that are `ahead` may be anything. So may all of them, while it is not known which those are."""
     if ahead is None:
         ahead = dict.fromkeys(survey.named("observed"), jnp.array(True)) if survey.has_placeholders else {}

@@ -50,7 +50,9 @@ class TracedModel:
         return families
 
 
-def trace_model(model: Callable[[], Any], init_loc_fn: Callable | None, *, has_placeholders: bool = False) -> TracedModel:
+def trace_model(
+    model: Callable[[], Any], init_loc_fn: Callable | None, *, has_placeholders: bool = False
+) -> TracedModel:
     survey = Survey(has_placeholders=has_placeholders)
 
     def starting_values(_: dict) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def as_a_chain(y, m0, P0, A, Q, H, R):
 def solve(factors, transition):
     policy, log_evidence, _ = smooth(factors, transition)
     mean = roll_out(transition, policy.gain, policy.offsets(jnp.zeros_like(factors.gradient)))
-    return mean[1:, 0], pair_roots(transition, policy)[1:, 0], log_evidence[0], filter_pairs(factors, transition)[0]
+    return mean[1:, 0], pair_roots(transition, policy)[1:, 0], log_evidence[0], filter_pairs(factors, transition)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])

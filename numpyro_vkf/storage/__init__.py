@@ -1,0 +1,1 @@
+"""Saves a trained guide, and a filter's progress."""

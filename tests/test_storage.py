@@ -1,0 +1,116 @@
+"""The files in `saved/` were written by format version 1. Every release must open them; never write them again."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import sample
+
+from numpyro_vkf import (
+    AutoVKF,
+    CorrectionLSTM,
+    ModelError,
+    ObservationLSTM,
+    StorageError,
+    load,
+    load_filtered,
+    save,
+    save_filtered,
+)
+from tests.helpers import KEY, noisy_walk
+
+SAVED = Path(__file__).parent / "saved"
+Y = noisy_walk(40)
+
+
+def model(y, family=dist.Normal, name="y"):
+    """Its params nest, and on one step alone `start` could pass for an initial site."""
+    start, step_sd = sample("start", dist.Normal()), sample("step_sd", dist.LogNormal(-1.0, 0.5))
+    (noise,) = numpyro.param("layers", [{"noise": jnp.array(-0.7)}])
+    level = start + step_sd * jnp.cumsum(sample("steps", dist.Normal(), sample_shape=(len(y),)))
+    sample(name, family(numpyro.deterministic("level", level), jnp.exp(noise["noise"])), obs=y)
+
+
+def test_files_of_format_1_open_and_give_the_answers_that_they_gave():
+    guide = AutoVKF(model)
+    params, expected = load(SAVED / "guide_1.npz", guide), json.loads((SAVED / "answers_1.json").read_text())
+    assert guide.roles == {"start": "global", "step_sd": "global", "steps": "path"}
+    now = guide.update(params, load_filtered(SAVED / "filtered_1.npz"), Y[30:31])
+    assert (now.mean["level"][0], now.sd["level"][0]) == pytest.approx(expected["update"], rel=1e-3)
+    assert guide.update(params, guide.filter(params, Y[:1]), Y[1:2]).mean["level"][0] == pytest.approx(
+        expected["second"], abs=0.01
+    )
+    draws = guide.sample_posterior(KEY, params, Y[:30], sample_shape=(4000,))["step_sd"]
+    assert (draws.mean(), draws.std()) == pytest.approx(expected["step_sd"], rel=0.05)
+
+
+def test_a_new_process_needs_only_the_files(tmp_path):
+    guide = AutoVKF(model)
+    params, now = load(SAVED / "guide_1.npz", guide), load_filtered(SAVED / "filtered_1.npz")
+    save(tmp_path / "guide", guide, params)
+    save_filtered(tmp_path / "now.npz", now)
+    assert {path.name for path in tmp_path.iterdir()} == {"guide", "now.npz"}
+    assert jax.tree.all(jax.tree.map(np.array_equal, load(tmp_path / "guide", AutoVKF(model)), params))
+    assert jax.tree.all(jax.tree.map(np.array_equal, load_filtered(tmp_path / "now.npz"), now))
+    script = f"""from tests.test_storage import *
+params = load(r"{tmp_path / "guide"}", guide := AutoVKF(model))
+print(guide.update(params, load_filtered(r"{tmp_path / "now.npz"}"), Y[30:31]).mean["level"][0])"""
+    printed = subprocess.run(
+        [sys.executable, "-c", script], cwd=SAVED.parents[1], capture_output=True, check=True
+    ).stdout
+    assert float(printed) == pytest.approx(json.loads((SAVED / "answers_1.json").read_text())["update"][0], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("guide", "message"),
+    [
+        (AutoVKF(lambda y: model(y, name="z")), "only the saved one has site 'y'"),
+        (AutoVKF(lambda y: model(y, dist.Laplace)), "differ in site 'y'"),
+        (AutoVKF(lambda x, y: model(y)), "fails on arguments like"),
+        (AutoVKF(model, encoder=CorrectionLSTM(8)), "hidden_size is 16, not 8"),
+        (AutoVKF(model, encoder=ObservationLSTM(lambda y: y[:, None], 16)), "encoder is 'CorrectionLSTM'"),
+        (AutoVKF(model, local_sites=["start"]), "local_sites"),
+    ],
+)
+def test_another_guide_is_refused(guide, message):
+    with pytest.raises(StorageError, match=message):
+        load(SAVED / "guide_1.npz", guide)
+
+
+def test_damaged_newer_and_foreign_files_are_refused(tmp_path):
+    whole, path = (SAVED / "guide_1.npz").read_bytes(), tmp_path / "bad.npz"
+    flipped = bytearray(whole)
+    flipped[len(whole) // 2] ^= 1
+    for content in (b"", whole[:10], whole[: len(whole) // 2], whole[:-1], flipped):
+        path.write_bytes(content)
+        with pytest.raises(StorageError, match="truncated"):
+            load(path, AutoVKF(model))
+    for arrays, message in [({"x": Y}, "not a file that"), ({"header": '{"format_version": 2}'}, "version 2.*Upgrade")]:
+        np.savez(path, **arrays)
+        with pytest.raises(StorageError, match=message):
+            load(path, AutoVKF(model))
+    with pytest.raises(StorageError, match="holds a Filtered"):
+        load(SAVED / "filtered_1.npz", AutoVKF(model))
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def disk_full(file, **_):
+        file.write(b"half")
+        raise OSError("disk full")
+
+    guide, path = AutoVKF(model), tmp_path / "guide.npz"
+    params = load(SAVED / "guide_1.npz", guide)
+    path.write_bytes(b"old")
+    with pytest.raises(ModelError, match="seen no data"):
+        save(path, AutoVKF(model), params)
+    monkeypatch.setattr(np, "savez", disk_full)
+    with pytest.raises(OSError, match="disk full"):
+        save(path, guide, params)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
