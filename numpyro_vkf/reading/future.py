@@ -18,7 +18,6 @@ from numpyro_vkf.reading.arguments import Arguments, vary
 from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.labels import MAX_LAG
 from numpyro_vkf.reading.model import Reading
-from numpyro_vkf.reading.pieces import agree
 from numpyro_vkf.reading.program import Program, trace
 from numpyro_vkf.reading.refusals import PLACEHOLDER_REMEDY, check_data
 from numpyro_vkf.reading.sites import AHEAD, run_model
@@ -150,9 +149,10 @@ def _check_placeholders(
     observed = chain.future.program.graph.outputs.drawn.keys()
     leaks: dict[str, list[list[str]]] = {}  # by observed site, for each array that feeds it
     tainted: set[str] = set()
+    is_same = partial(np.allclose, rtol=1e-6, atol=0, equal_nan=True)
     for other, is_mask in sorted(varied, key=lambda pair: pair[1]):
         values, basis = (
-            [name for name in new if not all(map(agree, jax.tree.leaves(new[name]), jax.tree.leaves(old[name])))]
+            [name for name in new if not jax.tree.all(jax.tree.map(is_same, new[name], old[name]))]
             for new, old in zip(jax.device_get(_outcome(other, inputs)), expected)
         )
         # In `obs=where(seen, y, 0)`, the mask must not pass for the placeholders.

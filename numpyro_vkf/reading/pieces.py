@@ -106,17 +106,18 @@ class Pieces:
             whole = self._made_up(2 * half)
             path = _near(pair, jnp.zeros(2 * half + 1), np.arange(pair.shape[1]) >= self.reading.chain.constants)
 
-            def by_row(arguments: Arguments, path: Array) -> dict[str, np.ndarray]:
+            def by_row(arguments: Arguments, *point: Any) -> dict[str, np.ndarray]:
                 chain = self.read(arguments).chain
-                return jax.device_get(_by_row(chain, globals_, path, features(chain, arguments)))
+                return jax.device_get(_by_row(chain, *point, features(chain, arguments)))
 
-            expected = by_row(whole, path)
+            # A small difference of large numbers has more rounding error than its own size suggests.
+            expected, jittered = by_row(whole, globals_, path), by_row(whole, *_jitter((globals_, path)))
             for start in (0, half):
                 rows = np.append(0, np.arange(start, start + half) + 1)
-                found = by_row(_at(whole, self._axes, rows[1:] - 1), np.asarray(path)[rows])
+                found = by_row(_at(whole, self._axes, rows[1:] - 1), globals_, np.asarray(path)[rows])
                 skip = int(start > 0)  # a later piece takes its row 0 from the filter
                 for name, values in found.items():
-                    if not agree(values[skip:], expected[name][rows[skip:]]):
+                    if not _agree(values[skip:], expected[name][rows[skip:]], jittered[name][rows[skip:]]):
                         raise ModelError(
                             f"`update` calls the model on the new steps alone, and that changes {name}. The model may "
                             "build time from `arange(len(y))` or a counter, take a statistic such as `y.mean()`, or "
@@ -125,10 +126,15 @@ class Pieces:
                         )
 
 
-def agree(found: np.ndarray, expected: np.ndarray) -> bool:
-    """Equal to rounding."""
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return found.shape == expected.shape and np.allclose(found, expected, 1e-5, 2e-6 * largest, equal_nan=True)
+def _agree(found: np.ndarray, expected: np.ndarray, jittered: np.ndarray) -> bool:
+    with np.errstate(invalid="ignore"):
+        slack = 2e-6 * np.abs(expected) + np.abs(jittered - expected)
+    return np.allclose(found, expected, 1e-5, slack[np.isfinite(slack)].max(initial=0), equal_nan=True)
+
+
+@jit_once
+def _jitter(tree: Any) -> Any:
+    return jax.tree.map(lambda x, random: x * (1 + 4e-6 * (random - 0.5)), tree, scramble(tree, 10))
 
 
 @jit_once
