@@ -180,10 +180,9 @@ class AutoVKF(AutoGuide):
         """
         data = self.data_sets.resolve(Arguments(args, kwargs))
         posterior, reading = posterior_from(data, params, self.encoder, self.prefix), data.reading
-        if not is_plain(posterior.chain):
-            self._start(data, posterior, predicting=True)  # what misleads the smoother misleads the filter too
+        smoothed = None if is_plain(posterior.chain) else self._start(data, posterior, predicting=True).path
         report = Report(reading.observed_rows, reading.series_shape, self.filter_quantiles)
-        filtered, strain = filter_chain(posterior, None, report)
+        filtered, strain = filter_chain(posterior, None, report, smoothed)
         require(raise_for_strain, strain)
         return filtered
 

@@ -13,6 +13,7 @@ from numpyro_vkf.gaussian.smoother import Policy, roll_out, smooth
 from numpyro_vkf.inference.expansion import Expansion, Target, expand
 from numpyro_vkf.inference.newton import FROM_NEARBY, Reference, settle
 from numpyro_vkf.inference.rollout import follow
+from numpyro_vkf.inference.second_order import second_order
 from numpyro_vkf.misfit import FEATURES, Misfit, NoiseShape
 
 
@@ -43,28 +44,10 @@ def condition(target: Target, reference: Reference) -> Conditional:
 
 
 def _curvature_pull(target: Target, expansion: Expansion, reference: Reference) -> Array:
-    """What a curved model adds to the expected gradient, from probes √3 sd to either side along each axis."""
-    curved = [name for name, term in target.chain.terms.items() if term.is_curved]
     if not is_curved(target.chain):
         return jnp.zeros_like(reference.path)
-    slope, root = smooth(expansion.factors, expansion.transition).future
-
-    def quadratics(path: Array) -> Array:
-        (following, coordinates, _), total = target.evaluate(path), jnp.zeros(())
-        if not target.chain.has_affine_transition:  # all later steps together are one more term, on the next state
-            move = following - expansion.at.following
-            total += jnp.sum(slope * move) - 0.5 * jnp.sum(matvec(root, move) ** 2)
-        for name in curved:
-            fit, move = expansion.quadratics[name], coordinates[name] - expansion.at.coordinates[name]
-            total += jnp.sum(fit.gradient * move) - 0.5 * jnp.sum(matvec(fit.root, move) ** 2)
-        return total
-
-    axes = 3**0.5 * jnp.moveaxis(reference.roots, -1, 0).at[..., : target.chain.constants].set(0)
-    gradients = jax.vmap(jax.grad(quadratics))(reference.path + jnp.concatenate([0 * axes[:1], axes, -axes]))
-    pull = jnp.sum(gradients[1:] - gradients[0], 0) / 6
-    # It is a second-order term: where it is large, or the probes left the model's domain, it is not to be trusted.
-    size = squared_norm(vecmat(pull, reference.roots))[..., None]
-    return jnp.where(jnp.isfinite(size), pull * lax.rsqrt(1 + size), 0.0)
+    future = smooth(expansion.factors, expansion.transition).future
+    return second_order(target, expansion, reference.path, reference.roots, future)[0]
 
 
 def _misfit(target: Target, expansion: Expansion, reference: Reference, pull: Array) -> Misfit:

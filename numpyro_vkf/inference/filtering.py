@@ -76,6 +76,7 @@ class Strain(NamedTuple):
 
     change: Array  # the most that any step still asked to move, in posterior sds; NaN if a result is not finite
     rounding: dict[str, Array]
+    surprise: Any = 0.0  # of the smoother's path under the filter, in the worst series: about 1 at most
 
 
 def signature(posterior: Posterior) -> Array:
@@ -104,15 +105,17 @@ def _given_globals(posterior: Posterior, vector: Array, noise: Array, state: Fil
         site_mixtures(target, pairs, noise),
         step_objectives(posterior.chain, target, pairs),
         pairs.mean,
-        Strain(sweeps.change, sweeps.rounding),
+        (sweeps.change, sweeps.rounding),
         FilterState(vector, pair, remainder, root, memory, jnp.zeros(0)),
     )
     return results, matmul(pairs.root, pairs.root.mT)
 
 
 @partial(jax.jit, static_argnums=2)
-def filter_chain(posterior: Posterior, state: FilterState | None, report: Report) -> tuple[Filtered, Strain]:
-    """Filter from the model's own start, or on from `state`."""
+def filter_chain(
+    posterior: Posterior, state: FilterState | None, report: Report, smoothed: Array | None = None
+) -> tuple[Filtered, Strain]:
+    """Filter from the model's own start, or on from `state`. `smoothed` is a path to hold the filter against."""
     chain, rows = posterior.chain, slice(report.rows.start, report.rows.stop)
     vectors = _draws_of_globals(posterior) if state is None else state.globals_
     count, size = len(vectors), chain.shape[-1]
@@ -148,4 +151,9 @@ def filter_chain(posterior: Posterior, state: FilterState | None, report: Report
     )
     is_finite = jnp.isfinite(filtered.log_predictive).all() & jnp.isfinite(filtered.pair_mean).all()
     change, rounding = jax.tree.map(lambda x: x.mean(0), strain)
-    return filtered, Strain(jnp.where(is_finite, change.max(), jnp.nan), rounding)
+    strain = Strain(jnp.where(is_finite, change.max(), jnp.nan), rounding)
+    if smoothed is not None:
+        variance = jnp.diagonal(covariance, axis1=-2, axis2=-1)
+        squared = jnp.where(variance > 0, (smoothed - pair_mean) ** 2 / variance, 0.0)
+        strain = strain._replace(surprise=squared.clip(max=100).mean(0).max())  # one jump alone is no sign
+    return filtered, strain

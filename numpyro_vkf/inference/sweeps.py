@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_vkf.chain import is_curved
 from numpyro_vkf.gaussian.factors import Regression, Transition, multiply
 from numpyro_vkf.gaussian.filter import Belief, Pairs, Tilt, filter_pairs, hand_on, tilted
 from numpyro_vkf.gaussian.linalg import matvec
 from numpyro_vkf.inference.expansion import Spreads, Target, expand, first_spreads, next_spreads, rounding, squared_sds
+from numpyro_vkf.inference.second_order import second_order
 from numpyro_vkf.inference.tilt import find_tilt, tilted_terms
 
 _TOLERANCE = 0.005  # in posterior sds
@@ -43,6 +45,7 @@ class _Progress(NamedTuple):
     waited: Array  # (steps, series): sweeps since all earlier steps settled
     is_settled: Array  # (steps, series)
     tilt: Tilt | None
+    roots: Array | None  # over which the last sweep would average a curved model
 
 
 def resume_filter(target: Target, handover: Handover) -> Sweeps:
@@ -54,7 +57,8 @@ def resume_filter(target: Target, handover: Handover) -> Sweeps:
 def run_filter(
     target: Target, prior_path: Array, pin: Regression | None = None, resume: Belief | None = None
 ) -> Sweeps:
-    """`pin` is a further factor, with which a search chooses where the filter starts. It needs no tilt.
+    """`pin` is a further factor, with which a search chooses where the filter starts. A search needs only a
+    rough filter, with no tilt and no second-order terms.
 
     `resume` takes the place of row 0, and is about the first state of `prior_path`.
     """
@@ -69,8 +73,13 @@ def run_filter(
         (_, path, spreads, *_), progress = state
         expansion = expand(target, path, spreads)
         factors = expansion.factors if pin is None else multiply([expansion.factors, pin.around(path)])
+        transition = expansion.transition
+        if progress.roots is not None:
+            pull, drift = second_order(target, expansion, path, progress.roots, None)
+            factors = factors._replace(gradient=factors.gradient + pull)
+            transition = transition._replace(defect=transition.defect + drift)
         before = resume and resume._replace(mean=(prior_path - path)[1, :, :states] + resume.mean)
-        pairs = filter_pairs(factors, expansion.transition, before, progress.tilt)
+        pairs = filter_pairs(factors, transition, before, progress.tilt)
         step = pairs.mean
         moved_spreads, distance = next_spreads(chain, expansion, spreads, pairs.root)
         change, tilt = squared_sds(step, path, pairs.root) + 0.25 * distance, None
@@ -109,15 +118,17 @@ def run_filter(
             by_cell(is_settled, spreads, by_cell(is_lost, prior_spreads, moved_spreads)),
             change,
             rounding(chain, expansion, path),
-            _handover(*jax.tree.map(lambda x: x[-1], (path, expansion.at.following, pairs, expansion.transition))),
+            _handover(*jax.tree.map(lambda x: x[-1], (path, expansion.at.following, pairs, transition))),
         )
-        tilt = jax.tree.map(lambda old, new: jnp.where(is_settled.T, old.T, new.T).T, progress.tilt, tilt)
-        return result, _Progress(jnp.nan_to_num(step), length, waited, is_settled, tilt)
+        old, new = (progress.tilt, progress.roots), (tilt, None if progress.roots is None else pairs.root)
+        kept = jax.tree.map(lambda old, new: jnp.where(is_settled.T, old.T, new.T).T, old, new)
+        return result, _Progress(jnp.nan_to_num(step), length, waited, is_settled, *kept)
 
     zeros = jnp.zeros(grid)
     pairs = Pairs(prior_path, jnp.zeros((*prior_path.shape, prior_path.shape[-1])), zeros)
     tilt = Tilt(*map(jnp.zeros_like, pairs)) if pin is None and tilted_terms(chain) else None
-    progress = _Progress(jnp.zeros_like(prior_path), zeros + 1, zeros, zeros > 0, tilt)
+    roots = pairs.root if pin is None and is_curved(chain) else None
+    progress = _Progress(jnp.zeros_like(prior_path), zeros + 1, zeros, zeros > 0, tilt, roots)
     handover = Handover(prior_path[0], Belief(prior_path[0, :, :states], pairs.root[0, :, :states, :states]))
     start = Sweeps(pairs, prior_path, prior_spreads, zeros, dict.fromkeys(chain.terms, jnp.zeros(())), handover)
     return lax.while_loop(lambda state: ~state[1].is_settled.all(), sweep, (start, progress))[0]

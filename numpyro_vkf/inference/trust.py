@@ -25,6 +25,7 @@ _LARGEST_FUNNEL = 0.25  # log of an sd ratio, which `_funnel` overstates about t
 _LARGEST_SHORTFALL, _TRIAL_DRAWS = 0.25, 8
 _LARGEST_CHANGE = 0.1
 _LARGEST_DISAGREEMENT = 0.3
+_LARGEST_SURPRISE = 3.0
 
 
 class Doubts(NamedTuple):
@@ -149,13 +150,19 @@ def require_trust(target: Target, found: Found) -> None:
 
 
 def is_sound(strain: Strain) -> Array:
-    """Whether `raise_for_strain` would pass. One flag is quicker to fetch than the whole `Strain`."""
+    """Whether `raise_for_strain` would pass an update. One flag is quicker to fetch than the whole `Strain`."""
     is_dense = [spacing <= _LARGEST_ROUNDING for spacing in strain.rounding.values()]
     return jnp.stack([strain.change < _LARGEST_CHANGE, *is_dense]).all()
 
 
 def raise_for_strain(strain: Strain) -> None:
     _raise_for_rounding(strain.rounding)
+    if strain.surprise > _LARGEST_SURPRISE:
+        raise InferenceError(
+            "The filter lost track of the state: it rules out the path that the whole series supports. Early data "
+            "may allow several modes, of which a Gaussian filter follows one. Tighten the prior on the initial "
+            "state, or use `sample_posterior` and `forecast`, which search for the right mode."
+        )
     if not strain.change < _LARGEST_CHANGE:
         raise InferenceError(
             "The filter did not settle: at some step the posterior is far from any Gaussian, or the model gives "
