@@ -16,9 +16,10 @@ from numpyro_vkf.inference.expansion import Target
 from numpyro_vkf.inference.newton import Reference
 from numpyro_vkf.inference.search import search
 from numpyro_vkf.inference.trust import require_trust
-from numpyro_vkf.reading.arguments import Arguments
+from numpyro_vkf.reading.arguments import Arguments, Features
 from numpyro_vkf.reading.future import split
 from numpyro_vkf.reading.model import Reading, read_chain
+from numpyro_vkf.reading.refusals import check_supports
 from numpyro_vkf.reading.sites import ShortObservationsError
 from numpyro_vkf.reading.tracing import TracedModel, trace_model
 
@@ -118,13 +119,13 @@ class DataSets:
             self._latest = data
         return data
 
-    def split(self, arguments: Arguments, num_observed: int) -> tuple[DataSet, dict[str, tuple]]:
+    def split(self, arguments: Arguments, num_observed: int, features: Features) -> tuple[DataSet, dict[str, tuple]]:
         """The history in `arguments`, and the index of each site's later elements."""
         if not is_concrete((arguments, num_observed)):
             raise ModelError("`forecast` checks its data. Call it outside `jax.jit`, or close over the data.")
         with jax.core.eval_context():
             data = self.read(arguments, self.trace(arguments, has_placeholders=True))
-            reading, later = split(self.model, arguments, data.reading, num_observed)
+            reading, later = split(self.model, arguments, data.reading, num_observed, features)
         return DataSet(arguments, reading, data.digest), later
 
     def is_training(self, arguments: Arguments) -> Array | bool:
@@ -147,6 +148,13 @@ class DataSets:
         like = None if earlier is None or is_made_up else earlier.reading
         with at_once(traced.program):
             reading = read_chain(traced, self.local_sites, known_globals, like, is_made_up=is_made_up)
+            if self.loaded and not reading.layout.roles.keys() <= roles.keys():
+                raise ModelError(
+                    f"The loaded guide was trained with the latent sites {list(roles)}, but the model has "
+                    f"{list(reading.roles)} with these arguments. Use the model and options that it was trained with."
+                )
+            if traced.is_concrete and not is_made_up and (self.loaded or like):
+                check_supports(reading.support_marks(), like.support_marks() if like else self.loaded["supports"])
         return DataSet(arguments, reading, traced.digest if traced.is_concrete else None)
 
     def _require_no_arguments(self) -> None:

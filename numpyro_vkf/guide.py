@@ -25,6 +25,7 @@ from numpyro_vkf.inference.search import search
 from numpyro_vkf.inference.trust import raise_for_strain
 from numpyro_vkf.params import param_names, posterior_from, starting_params
 from numpyro_vkf.reading.arguments import Arguments
+from numpyro_vkf.reading.refusals import check_causal
 from numpyro_vkf.streaming import Stream, form_of
 
 Params = Mapping[str, Any]
@@ -180,6 +181,7 @@ class AutoVKF(AutoGuide):
         """
         data = self.data_sets.resolve(Arguments(args, kwargs))
         posterior, reading = posterior_from(data, params, self.encoder, self.prefix), data.reading
+        check_causal(reading.chain)
         smoothed = None if is_plain(posterior.chain) else self._start(data, posterior, predicting=True).path
         report = Report(reading.observed_rows, reading.series_shape, self.filter_quantiles)
         filtered, strain = filter_chain(posterior, None, report, smoothed)
@@ -219,8 +221,10 @@ class AutoVKF(AutoGuide):
     ) -> dict[str, Array]:
         """Draws of every site, the observed ones included, at the steps after the first `num_observed`.
 
-        The arguments cover the history and the future together. Observations after `num_observed` are placeholders,
-        and may be anything. Each result is (*sample_shape, *site's shape) with only the later steps on its time axis.
+        The arguments cover the history and the future together. `num_observed` counts along the argument that holds
+        the observations, whose later entries are placeholders and may be anything.
+
+        Each result is (*sample_shape, *site's shape) with only the later steps on its time axis.
         Sites that have no time axis, such as the globals, come whole.
 
         Example::
@@ -228,7 +232,7 @@ class AutoVKF(AutoGuide):
             y_padded = jnp.concatenate([y, jnp.zeros(12)])
             guide.forecast(key, params, x_all, y_padded, num_observed=len(y), sample_shape=(1000,))["y"]  # (1000, 12)
         """
-        data, later = self.data_sets.split(Arguments(args, kwargs), num_observed)
+        data, later = self.data_sets.split(Arguments(args, kwargs), num_observed, self.encoder.inputs)
         posterior = posterior_from(data, params, self.encoder, self.prefix)
         start = self._start(data, posterior, predicting=True)
         draws = finite_draws(posterior, start, rng_key, math.prod(sample_shape), mirrored=False)

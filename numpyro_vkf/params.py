@@ -43,7 +43,7 @@ def _posterior(data: DataSet, encoder: Encoder, learned: Learned) -> Posterior:
             "Globals keep their training posterior, so their shapes cannot change. Sample what belongs to one series "
             "inside the series' plate, or train on these data."
         )
-    inputs = encoder.inputs(chain, *data.arguments)
+    inputs = encoder.inputs(chain, data.arguments)
     observed = None if inputs is None else find_observed(Target(chain, data.reading.start))
     return Posterior(chain, learned, inputs, observed, encoder, tuple(shapes.items()))
 

@@ -25,25 +25,29 @@ from numpyro_vkf.reading.refusals import check_data, inspect_data
 
 Params = Mapping[str, Any]
 
-_NUMBERS = (np.ndarray, np.floating, float, jax.Array)
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, float | np.floating | jax.Array) or (
+        isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
+    )
 
 
 def form_of(arguments: Arguments) -> tuple[tuple, list[Any]]:
     """What one compiled step serves, and the leaves that may change from call to call."""
     leaves, tree = jax.tree.flatten(arguments)
-    return (tree, *map(_form_of_leaf, leaves)), [leaf for leaf in leaves if isinstance(leaf, _NUMBERS)]
+    return (tree, *map(_form_of_leaf, leaves)), [leaf for leaf in leaves if _is_number(leaf)]
 
 
 def _form_of_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, _NUMBERS) or hasattr(leaf, "iloc"):
-        return getattr(leaf, "shape", ()), hasattr(leaf, "iloc")
+    if (is_number := _is_number(leaf)) or getattr(leaf, "ndim", 0):
+        return getattr(leaf, "shape", ()), is_number
     return leaf if leaf.__hash__ else id(leaf)
 
 
 def _with_numbers(arguments: Arguments, numbers: list[Any]) -> Arguments:
     leaves, tree = jax.tree.flatten(arguments)
     remaining = iter(numbers)
-    return jax.tree.unflatten(tree, [next(remaining) if isinstance(leaf, _NUMBERS) else leaf for leaf in leaves])
+    return jax.tree.unflatten(tree, [next(remaining) if _is_number(leaf) else leaf for leaf in leaves])
 
 
 class Stream:
@@ -74,10 +78,10 @@ class Stream:
                     "mask for those that have no news, to the model that `filter` was given."
                 )
             globals_ = jax.tree.map(lambda x: x + 1e-3, made_up.named(state.globals_[0]))
-            self.pieces.require_same_densities(globals_, state.pair[0], lambda chain, a: encoder.inputs(chain, *a))
+            self.pieces.require_same_densities(globals_, state.pair[0], encoder.inputs)
         self._compiled = jax.jit(self._advance_numbers)
         self._is_traceable: bool | None = (
-            False if any(hasattr(x, "iloc") for x in jax.tree.leaves(self.piece)) else None
+            False if any(np.ndim(x) and not _is_number(x) for x in jax.tree.leaves(self.piece)) else None
         )
 
     def _suits_tracers(self, params: Params, state: FilterState, piece: Arguments, numbers: list[Any]) -> bool:
@@ -89,6 +93,9 @@ class Stream:
         if not is_concrete((params, state, numbers)):
             return not is_concrete(numbers)
         if self._is_traceable is None and all(np.isfinite(x).any() for x in numbers):  # a gap would show nothing
+            # These values may happen to fit in 32 bits, where later ones will not.
+            numbers = [x * (1 + 2.5e-8) if np.result_type(x) == np.float64 else x for x in numbers]
+            piece = _with_numbers(piece, numbers)
             try:
                 traced = jax.jit(lambda numbers: coordinates(_with_numbers(piece, numbers)))(numbers)
             except (TypeError, IndexError, AttributeError):  # JAX's tracer errors are among these

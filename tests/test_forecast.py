@@ -120,6 +120,7 @@ def test_ragged_observations():
         (lambda x, y: y.mean(), 0.0, "placeholders in the data of site 'y' would change"),
         (lambda x, y: y.mean(), np.nan, "If it comes from the placeholders"),
         (lambda x, y: jnp.append(0.0, y[:-1]), 0.0, "carry the value that `numpyro.sample` returns"),
+        (lambda x, y: jnp.append(0.0, jnp.minimum(y[:-1], 0)), 1.0, "placeholders in the data of site 'y'"),
         (lambda x, y: jnp.asarray(x)[jnp.arange(len(y))], 0.0, "reads past the end"),
     ],
 )
@@ -129,6 +130,25 @@ def test_placeholders_that_matter_and_short_covariates_are_refused(offset, fille
 
     with pytest.raises(ModelError, match=message):
         forecast(AutoVKF(model), np.ones(6), padded(noisy_walk(10), 6, filler), num_observed=6)
+
+
+def test_num_observed_counts_the_entries_of_data_that_start_the_chain():
+    def model(x, y):
+        def step(level, y):
+            level = sample("level", dist.Normal(level, STEP))
+            sample("y", dist.Normal(level, NOISE), obs=y)
+            return level, level
+
+        sample("y_again", dist.Normal(scan(step, y[0], y[1:])[1], NOISE))
+        deterministic("effect", 2 * x)
+
+    y = 9 + noisy_walk(12)
+    ahead = forecast(AutoVKF(model), np.arange(11.0), padded(y, 8, 20.0), num_observed=8)
+    exact = local_level(padded(y, 8)[1:], STEP, NOISE, initial_mean=y[0])
+    assert_close(moments(ahead["y_again"]), Moments(exact.mean[7:], np.hypot(exact.sd[7:], NOISE)))
+    np.testing.assert_array_equal(ahead["effect"][0], [14, 16, 18, 20])
+    with pytest.raises(ModelError, match="No argument holds the placeholders of site 'y'"):
+        forecast(AutoVKF(lambda: model(np.arange(11.0), y)), num_observed=8)
 
 
 def test_a_gap_in_the_history_must_still_be_masked():

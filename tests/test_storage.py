@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro import sample
 
@@ -24,7 +25,7 @@ from numpyro_vkf import (
     save,
     save_filtered,
 )
-from tests.helpers import KEY, noisy_walk
+from tests.helpers import KEY, fit, noisy_walk
 
 SAVED = Path(__file__).parent / "saved"
 Y = noisy_walk(40)
@@ -82,6 +83,20 @@ print(guide.update(params, load_filtered(r"{tmp_path / "now.npz"}"), Y[30:31]).m
 def test_another_guide_is_refused(guide, message):
     with pytest.raises(StorageError, match=message):
         load(SAVED / "guide_1.npz", guide)
+
+
+def test_a_guide_trained_on_a_table_knows_its_model_and_its_supports(tmp_path):
+    def on_a_table(table, step_sd=0.3):
+        y = table["y"].to_numpy()
+        noise = sample("noise", dist.Uniform(0.0, 2 * y.std()))
+        sample("y", dist.Normal(sample("level", dist.GaussianRandomWalk(step_sd, len(y))), noise), obs=y)
+
+    save(tmp_path / "guide.npz", *fit(on_a_table, pd.DataFrame({"y": Y})))
+    with pytest.raises(StorageError, match="differ in site 'level'"):
+        load(tmp_path / "guide.npz", AutoVKF(lambda table: on_a_table(table, 0.5)))
+    params = load(tmp_path / "guide.npz", guide := AutoVKF(on_a_table))
+    with pytest.raises(ModelError, match="support of global site 'noise'"):
+        guide.filter(params, pd.DataFrame({"y": 3 * Y}))
 
 
 def test_damaged_newer_and_foreign_files_are_refused(tmp_path):

@@ -160,16 +160,45 @@ def test_a_per_series_site_in_a_deterministic_one_and_numpy_on_64_bit_data():
     assert_close(Moments(now.mean["level"], now.sd["level"]), exact, 1e-3, 1e-3)
 
 
+def test_observations_of_a_per_series_site_alone_arrive_step_by_step():
+    def model(y, w, outside=False):
+        offset = sample("offset", dist.Normal())
+
+        def step(level, inputs):
+            level = sample("level", dist.Normal(level, STEP))
+            sample("y", dist.Normal(offset + level, NOISE), obs=inputs[0])
+            sample("w", dist.Normal(offset, 1.0), obs=inputs[1])
+            return level, None
+
+        scan(step, 0.0, (y, w))
+        if outside:
+            sample("v", dist.Normal(offset, 1.0), obs=w)
+
+    data, guide = noisy_walk((10, 2)), AutoVKF(model, local_sites=["offset"])
+    exact = kalman_filter(
+        data,
+        initial_mean=np.zeros(2),
+        initial_covariance=np.diag([1.0, 0.0]),
+        transition_matrix=1.0,
+        transition_covariance=np.diag([0.0, STEP**2]),
+        observation_matrix=[[1.0, 1.0], [1.0, 0.0]],
+        observation_covariance=np.diag([NOISE**2, 1.0]),
+    )
+    np.testing.assert_allclose(guide.filter(untrained(guide), *data.T).log_predictive, exact.log_predictive, atol=1e-4)
+    with pytest.raises(ModelError, match="'v' depends on no step.*inside the scan"):
+        guide.filter(untrained(guide), *data.T, outside=True)
+
+
 def test_a_table_and_a_count_of_steps_as_arguments():
-    def model(table, steps):
-        level = sample("level", dist.GaussianRandomWalk(STEP, steps))
+    def model(table, steps, gap=1):
+        level = sample("level", dist.GaussianRandomWalk(STEP * gap, steps))
         sample("y", dist.Normal(level + np.sin(table.index.day.to_numpy()), NOISE), obs=table["y"].to_numpy())
 
     days, y, guide = pd.date_range("2020-01-01", periods=8), noisy_walk(8), AutoVKF(model)
     table, params = pd.DataFrame({"y": y + np.sin(days.day.to_numpy())}, days), untrained(guide)
     now = guide.filter(params, table[:5], 5)
     for day in range(5, 8):
-        now = guide.update(params, now, table[day : day + 1], 1)
+        now = guide.update(params, now, table[day : day + 1], 1, gap=1)
     assert now.mean["level"][0] == pytest.approx(local_level(y, STEP, NOISE).mean[-1, 0], abs=1e-4)
 
 
@@ -179,9 +208,9 @@ def test_a_table_and_a_count_of_steps_as_arguments():
         lambda y: jnp.sin(2 * jnp.pi * jnp.arange(len(y)) / 11),
         lambda y: 1.0 * (np.arange(len(y)) >= 500),
         lambda y: y.mean() + jnp.zeros(len(y)),
-        lambda y: jnp.append(0.0, y[:-1]),
+        lambda y: jnp.append(0.0, jnp.minimum(y[:-1], 0)),
     ],
-    ids=["season", "late break", "mean", "lag"],
+    ids=["season", "late break", "mean", "lag of falls"],
 )
 def test_a_model_that_needs_the_whole_series_is_filtered_but_not_updated(offset):
     def model(y):

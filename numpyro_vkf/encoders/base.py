@@ -39,7 +39,7 @@ class Encoder:
         """Weights to train, starting from `given` if there are any."""
         raise NotImplementedError
 
-    def inputs(self, chain: Chain, args: tuple, kwargs: dict[str, Any]) -> Array | None:
+    def inputs(self, chain: Chain, arguments: tuple[tuple, dict[str, Any]]) -> Array | None:
         """What it reads of the model's arguments."""
         return None
 

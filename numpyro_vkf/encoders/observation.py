@@ -51,7 +51,8 @@ class ObservationLSTM(Encoder):
     hidden_size: int = 24
     weight_names = ("lstm_input", "lstm_hidden", "lstm_output")
 
-    def inputs(self, chain: Chain, args: tuple, kwargs: dict[str, Any]) -> Array:
+    def inputs(self, chain: Chain, arguments: tuple[tuple, dict[str, Any]]) -> Array:
+        args, kwargs = arguments
         features, (steps, series, _) = jnp.asarray(self.features(*args, **kwargs), float), chain.shape
         if features.ndim < 2 or len(features) != steps - 1 or np.prod(features.shape[1:-1]) != series:
             expected = f"({steps - 1}, {series}, features)" if series > 1 else f"({steps - 1}, features)"

@@ -117,6 +117,7 @@ def filter_chain(
 ) -> tuple[Filtered, Strain]:
     """Filter from the model's own start, or on from `state`. `smoothed` is a path to hold the filter against."""
     chain, rows = posterior.chain, slice(report.rows.start, report.rows.stop)
+    state = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, state)  # float32 may go on in float64
     vectors = _draws_of_globals(posterior) if state is None else state.globals_
     count, size = len(vectors), chain.shape[-1]
     half = sobol_points(max(_POINTS // 2, count), size).reshape(count, -1, size)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+MODEL_COMPLAINTS = (TypeError, ValueError, IndexError, KeyError, AssertionError, RuntimeError)  # of made-up arguments
+
 
 class Arguments(NamedTuple):
     args: tuple
@@ -21,37 +23,48 @@ class Arguments(NamedTuple):
         return jax.tree.unflatten(tree, [changes[i](x) if i in changes else x for i, x in enumerate(leaves)])
 
 
+Features = Callable[[Any, Arguments], Any]  # what an encoder reads of a chain's arguments, or None
+
+
 def take(leaf: Any, index: np.ndarray, axis: int) -> Any:
     """`np.take` for arrays and tables. A number is taken to count the steps."""
     return len(index) if np.ndim(leaf) == 0 else leaf.take(index, axis=axis)
 
 
-def vary(leaf: Any, where: Any = True, share: float = 0.3) -> Any:
-    """An array or table like `leaf`, with other plausible values `where` asked. Floats shrink by up to `share`."""
+def vary(leaf: Any, change: Callable[[np.ndarray], np.ndarray], where: Any = True) -> Any:
+    """An array or table like `leaf`, with `change` made to its values `where` asked."""
+
+    def varied(values: Any, where: Any) -> np.ndarray:
+        values = np.asarray(values)
+        return np.where(where, change(values), values).astype(values.dtype) if values.dtype.kind in "biufM" else values
+
     if hasattr(leaf, "columns"):
-        varied, where = leaf.copy(), np.broadcast_to(where, leaf.shape)
+        table, where = leaf.copy(), np.broadcast_to(where, leaf.shape)
         for position, name in enumerate(leaf.columns):
-            varied[name] = vary(leaf[name], where[:, position], share).to_numpy()
-        return varied.set_axis(_vary_array(leaf.index, where.all(1), share))
+            table[name] = varied(leaf[name], where[:, position])
+        return table.set_axis(varied(leaf.index, where.all(1)))
     if hasattr(leaf, "iloc"):
-        return type(leaf)(_vary_array(leaf, where, share), index=_vary_array(leaf.index, where, share), name=leaf.name)
+        return type(leaf)(varied(leaf, where), index=varied(leaf.index, where), name=leaf.name)
     if np.ndim(leaf) == 0:
         return leaf
-    varied = _vary_array(leaf, where, share)
-    return jax.numpy.asarray(varied) if isinstance(leaf, jax.Array) else varied
+    return jax.numpy.asarray(varied(leaf, where)) if isinstance(leaf, jax.Array) else varied(leaf, where)
 
 
-def _vary_array(values: Any, where: Any, share: float) -> np.ndarray:
-    values = np.asarray(values)
+def nearby(values: np.ndarray, share: float = 0.3) -> np.ndarray:
+    """Other values that a model is likely to accept. Floats shrink by up to `share`, and gaps and zeros are filled."""
     random, kind = np.random.default_rng(0).random(values.shape), values.dtype.kind
     if kind == "b":
-        varied = random < 0.8
-    elif kind in "iuf" and (values == np.round(values)).all() and (kind != "f" or values.any()):
-        varied = np.where(random < 0.5, values, np.where(values > 0, values - 1, values + 1))  # counts or indices
-    elif kind == "f":
-        varied = np.where(np.isfinite(values) & (values != 0), values, 0.5) * (1 - share * random)
-    elif kind == "M":
-        varied = values + (1000 * random).astype("timedelta64[D]")
-    else:
-        varied = values
-    return np.where(where, varied, values).astype(values.dtype)
+        return random < 0.8
+    if kind == "M":
+        return values + (1000 * random).astype("timedelta64[D]")
+    if (values == np.round(values)).all() and (kind != "f" or values.any()):  # counts or indices
+        return np.where(random < 0.5, values, np.where(values > 0, values - 1, values + 1))
+    return np.where(np.isfinite(values) & (values != 0), values, 0.5) * (1 - share * random)
+
+
+def distant(values: np.ndarray, sign: int) -> np.ndarray:
+    """Values far to one side of these, which cross a model's thresholds. It may well refuse them."""
+    if values.dtype.kind in "bM":
+        return ~values if values.dtype.kind == "b" else nearby(values)
+    factor = 1 + 30 ** np.random.default_rng(0).random(values.shape)
+    return sign * np.ceil((1 + np.abs(np.nan_to_num(values, posinf=0, neginf=0))) * factor)

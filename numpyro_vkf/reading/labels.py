@@ -87,6 +87,8 @@ def regular_axes(labels: list[np.ndarray], length: int, counts: list[int], is_sc
         elif count > 1:
             return None
     found = matching_axis(labels[0], [0] if is_scanned else [a for a in range(len(shape)) if a not in series])
+    if is_scanned and (labels[0] == NONE).all():  # no step moves it, but it still has one entry for each
+        found = 0, length - shape[0]
     if found and found[1] >= 0 and length - 1 - MAX_LAG <= shape[found[0]] <= length - found[1]:
         return Axes(*found, tuple(series))
     return Axes(None, 0, tuple(series)) if np.isin(labels[0], (NONE, 0)).all() and not is_scanned else None

@@ -41,6 +41,14 @@ class Reading(NamedTuple):
         before, after = self.layout.unobserved_rows
         return range(before, self.chain.shape[0] - after)
 
+    def support_marks(self) -> dict[str, Any]:
+        """What each global site is when its unconstrained value is 0.5, as nested lists."""
+        names = [name for name, role in self.layout.roles.items() if role == "global"]
+        marks = (
+            _values_of(self.chain, self.start | {n: np.full_like(self.start[n], 0.5) for n in names}) if names else {}
+        )
+        return {name: np.asarray(marks[name]).tolist() for name in names}
+
     def observations(self) -> dict[str, np.ndarray]:
         """The data of each observed site, with NaN where they are masked."""
         names, chain = self.survey.named("observed"), self.chain
@@ -51,6 +59,12 @@ class Reading(NamedTuple):
             for name, (value, mask) in pairs.items()
             if value.size  # a `numpyro.factor` has none
         }
+
+
+@jit_once
+def _values_of(chain: TracedChain, globals_: dict[str, Any]) -> dict[str, Any]:
+    inputs = chain.inputs(globals_, jnp.zeros(chain.shape))
+    return chain.program.run(inputs, lambda outputs: {name: outputs.values[name] for name in globals_})
 
 
 @jit_once
@@ -125,8 +139,6 @@ def read_chain(
         chain = classify(chain, {name: (probe.fixed | probe.latents)[name] for name in globals_}, layout.roles)
         if not is_made_up:
             refusals.check_masks(chain, globals_, survey)
-        if earlier is not None:
-            refusals.check_supports(chain, earlier.chain, globals_, survey)
     else:
         chain = _with_curvature_of(chain, earlier.chain)
     return Reading(chain, layout, survey, _all_roles(traced, layout), globals_)

@@ -7,6 +7,7 @@ series, alone, gives the densities that it has in the whole.
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -19,7 +20,7 @@ from numpyro_vkf.chain import Chain, Globals
 from numpyro_vkf.eager import jit_once
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.grid import Block
-from numpyro_vkf.reading.arguments import Arguments, take, vary
+from numpyro_vkf.reading.arguments import MODEL_COMPLAINTS, Arguments, Features, distant, nearby, take, vary
 from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.layout import chain_carries
 from numpyro_vkf.reading.model import Reading, read_like
@@ -43,15 +44,16 @@ def _count_steps(traced: TracedModel) -> int:
 
 
 def _guesses(arguments: Arguments, steps: int) -> Iterator[TimeAxes]:
-    """Every way that the arguments may run over time, those with the most and the earliest axes first."""
-    options: dict[int, list[int | None]] = {}
+    """Every way that the arguments may run over time: first the most arrays, the fewest integers, the earliest axes."""
+    options: dict[int, list[tuple[int | None, int]]] = {}  # each axis, and the cost of choosing it
     for position, leaf in enumerate(jax.tree.leaves(arguments)):
-        sizes = (leaf,) if type(leaf) is int else np.shape(leaf)
-        if axes := [axis for axis, size in enumerate(sizes) if size == steps]:
-            options[position] = [*axes, None]
+        if type(leaf) is int and leaf == steps:
+            options[position] = [(None, 0), (0, 1)]
+        elif axes := [(axis, axis) for axis, size in enumerate(np.shape(leaf)) if size == steps]:
+            options[position] = [*axes, (None, 100)]
     guesses = itertools.islice(itertools.product(*options.values()), 100_000)
-    ranked = sorted(guesses, key=lambda axes: (axes.count(None), sum(filter(None, axes))))
-    return ({p: axis for p, axis in zip(options, axes) if axis is not None} for axes in ranked[:_MOST_GUESSES])
+    ranked = sorted(guesses, key=lambda guess: sum(cost for _, cost in guess))[:_MOST_GUESSES]
+    return ({p: axis for p, (axis, _) in zip(options, guess) if axis is not None} for guess in ranked)
 
 
 def _at(arguments: Arguments, axes: TimeAxes, index: np.ndarray) -> Arguments:
@@ -66,9 +68,13 @@ class Pieces:
     ) -> None:
         self._piece, self._trace = piece, trace
         try:
-            self.steps = _count_steps(trace(piece))
-        except ModelError as error:
-            raise ModelError(f"`update` calls the model on the new steps alone, which failed. {error}") from error
+            self._traced = trace(piece)
+            self.steps = _count_steps(self._traced)
+        except MODEL_COMPLAINTS as error:
+            raise ModelError(
+                f"`update` calls the model on the new steps alone, which failed ({type(error).__name__}: {error}). "
+                f"Keep the time axis, as in `y[t : t + 1]`. {_OR_REFILTER}"
+            ) from error
         self._axes = next(filter(self._stretches, _guesses(piece, self.steps)), {})
         if not self._axes:
             raise ModelError(
@@ -77,53 +83,64 @@ class Pieces:
                 "`y[t : t + 1]`, and let the model take its length from them, with every step in the chain. "
                 f"{_OR_REFILTER}"
             )
-        self.arguments = self._made_up(2 * _SHORT)
+        self.arguments = self._made_up(2 * _SHORT, nearby)
         self.reading = read(self.arguments)
         _require_even_steps(self.reading)
 
     def _stretches(self, axes: TimeAxes) -> bool:
+        """Whether these axes lengthen the chain, and no site along more than one axis."""
         try:
-            return _count_steps(self._trace(_at(self._piece, axes, np.arange(2 * _SHORT) % self.steps))) == 2 * _SHORT
-        except (TypeError, ValueError, IndexError, AssertionError, RuntimeError):
-            return False  # the model's own complaint about a wrong guess
+            traced = self._trace(_at(self._piece, axes, np.arange(2 * _SHORT) % self.steps))
+            shapes = [jax.tree.leaves(t.program.graph.output_shapes.densities) for t in (traced, self._traced)]
+            is_one_axis = all(np.not_equal(new.shape, old.shape).sum() <= 1 for new, old in zip(*shapes))
+            return is_one_axis and _count_steps(traced) == 2 * _SHORT
+        except MODEL_COMPLAINTS:
+            return False
 
-    def _made_up(self, length: int) -> Arguments:
-        # Data that stay near the real ones leave small residuals, in which a small effect of time shows.
-        varied = partial(vary, share=0.3 if length == 2 * _SHORT else 0.0)
-        return _at(self._piece, self._axes, np.arange(length) % self.steps).change(dict.fromkeys(self._axes, varied))
+    def _made_up(self, length: int, change: Callable) -> Arguments:
+        stretched = _at(self._piece, self._axes, np.arange(length) % self.steps)
+        return stretched.change(dict.fromkeys(self._axes, partial(vary, change=change)))
 
     def read(self, piece: Arguments) -> Reading:
         return read_like(self._trace(piece), self.reading)
 
-    def require_same_densities(
-        self, globals_: Globals, pair: Array, features: Callable[[Chain, Arguments], Any]
-    ) -> None:
-        """`globals_` and `pair` (series, d) are typical values. `features` is what an encoder reads."""
+    def require_same_densities(self, globals_: Globals, pair: Array, features: Features) -> None:
+        """`globals_` and `pair` (series, d) are typical values."""
+        find_change = partial(self._find_change, globals_, pair, features)
+        changed = find_change(self.arguments, _SHORT)
         width = math.prod(pair.shape) + sum(map(np.size, jax.tree.leaves(self._piece))) // self.steps
-        for half in (_SHORT, next((half for half in _LONG if half * width < _LONG_NUMBERS), 0)):
-            if not half:
-                continue
-            whole = self._made_up(2 * half)
-            path = _near(pair, jnp.zeros(2 * half + 1), np.arange(pair.shape[1]) >= self.reading.chain.constants)
+        if not changed and (half := next((half for half in _LONG if half * width < _LONG_NUMBERS), 0)):
+            # Data that stay near the real ones leave small residuals, in which a small effect of time shows.
+            changed = find_change(self._made_up(2 * half, partial(nearby, share=0.0)), half)
+        for sign in (1, -1):
+            with suppress(*MODEL_COMPLAINTS), np.errstate(all="ignore"):
+                changed = changed or find_change(self._made_up(2 * _SHORT, partial(distant, sign=sign)), _SHORT)
+        if changed:
+            raise ModelError(
+                f"`update` calls the model on the new steps alone, and that changes {changed}. The model may build "
+                "time from `arange(len(y))` or a counter, take a statistic such as `y.mean()`, or carry earlier data. "
+                f"Compute such values outside the model, and pass them as arguments with one entry per step. "
+                f"{_OR_REFILTER}"
+            )
 
-            def by_row(arguments: Arguments, *point: Any) -> dict[str, np.ndarray]:
-                chain = self.read(arguments).chain
-                return jax.device_get(_by_row(chain, *point, features(chain, arguments)))
+    def _find_change(self, globals_: Globals, pair: Array, features: Features, whole: Arguments, half: int) -> str:
+        """Something that differs between `whole` and one of its halves alone."""
 
-            # A small difference of large numbers has more rounding error than its own size suggests.
-            expected, jittered = by_row(whole, globals_, path), by_row(whole, *_jitter((globals_, path)))
-            for start in (0, half):
-                rows = np.append(0, np.arange(start, start + half) + 1)
-                found = by_row(_at(whole, self._axes, rows[1:] - 1), globals_, np.asarray(path)[rows])
-                skip = int(start > 0)  # a later piece takes its row 0 from the filter
-                for name, values in found.items():
-                    if not _agree(values[skip:], expected[name][rows[skip:]], jittered[name][rows[skip:]]):
-                        raise ModelError(
-                            f"`update` calls the model on the new steps alone, and that changes {name}. The model may "
-                            "build time from `arange(len(y))` or a counter, take a statistic such as `y.mean()`, or "
-                            "carry earlier data. Compute such values outside the model, and pass them as arguments "
-                            f"with one entry per step. {_OR_REFILTER}"
-                        )
+        def by_row(arguments: Arguments, *point: Any) -> dict[str, np.ndarray]:
+            chain = self.read(arguments).chain
+            return jax.device_get(_by_row(chain, *point, features(chain, arguments)))
+
+        path = _near(pair, jnp.zeros(2 * half + 1), np.arange(pair.shape[1]) >= self.reading.chain.constants)
+        # A small difference of large numbers has more rounding error than its own size suggests.
+        expected, jittered = by_row(whole, globals_, path), by_row(whole, *_jitter((globals_, path)))
+        for start in (0, half):
+            rows = np.append(0, np.arange(start, start + half) + 1)
+            found = by_row(_at(whole, self._axes, rows[1:] - 1), globals_, np.asarray(path)[rows])
+            skip = int(start > 0)  # a later piece takes its row 0 from the filter
+            for name, values in found.items():
+                if not _agree(values[skip:], expected[name][rows[skip:]], jittered[name][rows[skip:]]):
+                    return name
+        return ""
 
 
 def _agree(found: np.ndarray, expected: np.ndarray, jittered: np.ndarray) -> bool:

@@ -13,8 +13,10 @@ from jax import Array
 from numpyro_vkf.chain import Globals
 from numpyro_vkf.eager import jit_once
 from numpyro_vkf.errors import ModelError
+from numpyro_vkf.grid import Block
 from numpyro_vkf.reading.densities import log_density
 from numpyro_vkf.reading.influence import scramble
+from numpyro_vkf.reading.labels import MAX_LAG
 from numpyro_vkf.reading.layout import Layout, no_chain
 from numpyro_vkf.reading.program import Graph, Program
 from numpyro_vkf.reading.sites import Survey
@@ -23,8 +25,8 @@ from numpyro_vkf.reading.traced_chain import TracedChain
 MAX_STATE = 128  # numbers per series in the state, and in one step's latent sites
 MAX_GLOBALS = 1000
 PLACEHOLDER_REMEDY = (
-    "Compute statistics such as `y.mean()` outside the model, from the history. To feed an observation to later "
-    "steps, carry the value that `numpyro.sample` returns."
+    "Prepare the observations outside the model, and take statistics such as `y.mean()` from the history. To feed an "
+    "observation to later steps, carry the value that `numpyro.sample` returns."
 )
 
 
@@ -159,20 +161,23 @@ def check_masks(chain: TracedChain, globals_: Globals, survey: Survey) -> None:
             )
 
 
-@jit_once
-def _constrained(chain: TracedChain, globals_: Globals) -> dict[str, Any]:
-    inputs = chain.inputs(globals_, jnp.zeros(chain.shape))
-    return chain.program.run(inputs, lambda outputs: {name: outputs.values[name] for name in globals_})
-
-
-def check_supports(chain: TracedChain, earlier: TracedChain, globals_: Globals, survey: Survey) -> None:
+def check_supports(marks: Mapping[str, Any], trained_on: Mapping[str, Any]) -> None:
     """Globals are learned in unconstrained space, so they keep their meaning only if their supports stay put."""
-    if not globals_ or chain.centres.graph.input_shapes != earlier.centres.graph.input_shapes:
-        return
-    new, old = jax.device_get([_constrained(c, globals_) for c in (chain, earlier)])
-    for name in globals_.keys() & set(survey.named("latent")):
-        if not np.allclose(new[name], old[name], rtol=1e-5, atol=0):
+    for name in marks.keys() & trained_on.keys():
+        new, old = marks[name], trained_on[name]
+        if np.shape(new) == np.shape(old) and not np.allclose(new, old, rtol=1e-5, atol=0):
             raise ModelError(
                 f"The support of global site '{name}' depends on the data, so its training posterior does not carry "
                 "over to these. Give its prior fixed bounds, or train a new guide on these data."
+            )
+
+
+def check_causal(chain: TracedChain) -> None:
+    for name, term in chain.terms.items():
+        if term.family.is_latent or not isinstance(block := term.placement, Block) or block.axes.time is not None:
+            continue
+        if block.packed_shape[2] >= max(3, chain.shape[0] - 1 - MAX_LAG):
+            raise ModelError(
+                f"Site '{name}' depends on no step of the chain, so a filter cannot tell when each of its "
+                "observations arrives. Observe it inside the scan."
             )

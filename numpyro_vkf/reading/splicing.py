@@ -33,14 +33,13 @@ def splice_latent(msg: dict, unconstrained: Array, ahead: Array, key: Array) -> 
 
 
 def splice_observed(fn: Any, value: Array, ahead: Array, key: Array) -> Array:
-    """`ahead` has one entry, or one for each element of the site's density."""
     shape = jnp.broadcast_shapes(fn.shape(), value.shape)
     drawn = fn.expand(shape[: len(shape) - fn.event_dim]).sample(key)
-    return jnp.where(jnp.repeat(ahead.ravel(), drawn.size // ahead.size).reshape(shape), drawn, value)
+    return jnp.where(ahead.reshape(value.shape), drawn, value)
 
 
 def without_placeholders(fn: Any, value: Array) -> Array:
-    """`value`, with what the distribution rules out, such as NaN, replaced by something that it allows."""
-    base, _ = unwrap(fn)
-    is_valid = jnp.asarray(base.support(value))
+    """`value`, with what the distribution rules out, such as NaN, replaced unless the model itself masks it."""
+    base, mask = unwrap(fn)
+    is_valid = base.support(value) | ~jnp.asarray(mask)
     return jnp.where(is_valid.reshape(is_valid.shape + (1,) * base.event_dim), value, base.support.feasible_like(value))

@@ -39,10 +39,11 @@ def _describe(guide: AutoVKF, params: dict[str, Any]) -> dict[str, Any]:
     if data is None or (guide.data_sets.loaded and guide.data_sets.training is None):
         return guide.data_sets.loaded | {"sites": _refreshed(guide, params)}
     notes = {"settings": _settings(guide), "model": _name(guide), "roles": guide.roles}
+    notes["supports"] = data.reading.support_marks()
     try:
         outlined = identity.outline(*data.arguments)
         return notes | {"arguments": outlined, "sites": _fingerprint(guide, outlined, params)}
-    except Exception:  # the model needs more of its arguments than their shapes, as with a table: go by its name
+    except Exception:  # the model needs more of its arguments than their shapes, such as dates: go by its name
         return notes | {"arguments": None, "sites": None}
 
 

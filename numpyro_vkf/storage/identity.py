@@ -29,6 +29,10 @@ def outline(args: tuple, kwargs: dict[str, Any]) -> Any:
     def outline_leaf(leaf: Any) -> Any:
         if isinstance(leaf, bool | int | float | str):
             return leaf
+        if hasattr(leaf, "columns"):
+            return {"columns": [[name, outline_leaf(leaf[name].to_numpy())] for name in leaf.columns]}
+        if hasattr(leaf, "iloc"):
+            return {"series": outline_leaf(leaf.to_numpy())}
         sample = np.ravel(leaf[:100] if np.ndim(leaf) else leaf)
         kind = sample.dtype.kind
         is_whole = kind == "f" and np.array_equal(sample, sample.round(), equal_nan=True)
@@ -48,6 +52,12 @@ def fingerprint(model: Callable, features: Callable | None, outlined: Any, param
     def stand_in(leaf: Any) -> Any:
         if not isinstance(leaf, dict):
             return leaf
+        if "shape" not in leaf:
+            import pandas  # only a model that was trained on a table needs it
+
+            if "series" in leaf:
+                return pandas.Series(np.asarray(stand_in(leaf["series"])))
+            return pandas.DataFrame({name: np.asarray(stand_in(column)) for name, column in leaf["columns"]})
         sizes.append(math.prod(shape := tuple(leaf["shape"])))
         pattern = _pattern(shape if sizes[-1] <= _LARGEST else (), next(positions))
         values = {"float": pattern, "whole": 1.0 * (pattern > 0.5), "int": 1 * (pattern > 0.5), "bool": pattern > 0}
