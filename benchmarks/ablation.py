@@ -68,7 +68,9 @@ def elbo_gaps(model: Case) -> list[tuple[float, float]]:
 
         return elbo
 
-    stages = before_convergence(target, guide.data_sets.resolve(Arguments((unseen,), {})).checked_start(target))
+    stages = before_convergence(
+        target, guide.data_sets.resolve(Arguments((unseen,), {})).checked_start(target).reference
+    )
     elbos = [*map(of_stage, stages), of_guide(svi.get_params(state)), of_guide(trained)]
     draws = [jax.lax.map(elbo, jax.random.split(jax.random.key(2), DRAWS)) for elbo in elbos]
 

@@ -33,7 +33,7 @@ Filter = Callable[[Regression], tuple[Array, Array]]
 
 def plain_pairs(weights: list[Array], data: Regression) -> tuple[Array, ...]:
     """The means of (z[t-1], z[t]), and the entries of their covariance's Cholesky factor, row by row."""
-    hidden, _ = run_lstm(*weights[:2], jnp.stack([data.y, data.x], -1))
+    hidden, _ = run_lstm(*weights[:2], with_bias(jnp.stack([data.y, data.x], -1)))
     before, now, first, cross, second = jnp.moveaxis(with_bias(hidden) @ weights[2], -1, 0)
     return before, now, jax.nn.softplus(first), cross, jax.nn.softplus(second)  # raw scales train to NaN
 

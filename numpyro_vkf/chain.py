@@ -1,8 +1,8 @@
 """What a model is to the inference code, however it was written.
 
 A path is an array (steps, series, d). Row t holds the pair (previous state, step t's unconstrained latent values).
-Row 0 holds the initial and per-series sites. The log density is a sum of terms, each element of which depends on
-one cell of that grid.
+Row 0 holds the initial sites, and the per-series sites that are shifts. The other per-series sites are *coefficients*,
+which the path is conditioned on. The log density is a sum of terms, each element of which depends on one cell.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +14,8 @@ from jax import Array
 
 from numpyro_vkf.grid import Block, Scatter
 
-Globals = dict[str, Any]  # unconstrained global sites and the model's params, by name
+# Unconstrained global sites and the model's params, by name. To evaluate a path, the coefficients must be among them.
+Globals = dict[str, Any]
 
 
 class Family(Protocol):
@@ -83,6 +84,10 @@ class Chain(Protocol):
     @property
     def constants(self) -> int: ...  # leading slots that hold per-series sites, the same at every step
     @property
+    def coefficients(self) -> int: ...  # numbers for each series
+    @property
+    def scale(self) -> float: ...  # how many series each one stands for, in a minibatch
+    @property
     def has_affine_transition(self) -> bool: ...
     @property
     def has_initial_sites(self) -> bool: ...
@@ -102,7 +107,16 @@ class Chain(Protocol):
     def evaluate(self, globals_: Globals, path: Array) -> Evaluation: ...
 
     def other_log_density(self, globals_: Globals) -> Array:
-        """The log density of the sites that the path does not move."""
+        """The log density of the sites that neither the path nor the coefficients move, scaled as the model has it."""
+
+    def series_log_density(self, globals_: Globals) -> Array:
+        """(steps, series): that of the sites which only the coefficients move, their priors among them."""
+
+    def named_coefficients(self, values: Array) -> Globals:
+        """From (series, q)."""
+
+    def prior_coefficients(self, globals_: Globals) -> Array:
+        """(series, q): the centres of their priors."""
 
     def prior_path(self, globals_: Globals) -> Array:
         """The path on which each latent value is at the centre of its prior."""
@@ -117,6 +131,8 @@ class Chain(Protocol):
         """The `step_sites`, with every step taking the previous state that the path gives it."""
 
     def without_observations(self) -> "Chain": ...
+
+    def without_future(self) -> "Chain": ...
 
 
 def is_linear_gaussian(chain: Chain) -> bool:

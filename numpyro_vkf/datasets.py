@@ -3,25 +3,31 @@
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.eager import at_once, is_concrete
+from numpyro_vkf.eager import at_once, is_concrete, is_spread
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.expansion import Target
-from numpyro_vkf.inference.newton import Reference
-from numpyro_vkf.inference.search import search
+from numpyro_vkf.inference.search import Start, search_all
 from numpyro_vkf.inference.trust import require_trust
 from numpyro_vkf.reading.arguments import Arguments, Features
-from numpyro_vkf.reading.future import split
+from numpyro_vkf.reading.future import end_at_last_observations, split
 from numpyro_vkf.reading.model import Reading, read_chain
 from numpyro_vkf.reading.refusals import check_supports
-from numpyro_vkf.reading.sites import ShortObservationsError
+from numpyro_vkf.reading.sites import ShortObservationsError, Survey
 from numpyro_vkf.reading.tracing import TracedModel, trace_model
+
+
+class Batch(NamedTuple):
+    """How a training step picks its series."""
+
+    indices: dict[str, Array]  # by plate
+    choose: Callable[[str, int, int], Array]  # for any other subsampled plate, from its name, size and subsample size
 
 
 @dataclass
@@ -29,21 +35,21 @@ class DataSet:
     """A model read on some arguments, and the last posterior that was searched for on them."""
 
     arguments: Arguments
+    traced: TracedModel
     reading: Reading
-    digest: str | None  # None if the data are tracers
-    searched: tuple[list[bytes], Reference] | None = None
+    searched: tuple[list[bytes], Start] | None = None
 
-    def checked_start(self, target: Target) -> Reference:
-        """The posterior of the path for `target`'s globals. Raises if it cannot be trusted."""
+    def checked_start(self, target: Target) -> Start:
+        """The posterior for `target`'s globals. Raises if it cannot be trusted."""
         with at_once(target):
             key = [np.asarray(x).tobytes() for x in jax.tree.leaves(target.globals_)] if is_concrete(target) else None
             if self.searched and self.searched[0] == key:
                 return self.searched[1]
-            found = search(target)
-            require_trust(target, found)
+            start, disagreement = search_all(target)
+            require_trust(target, start, disagreement)
         if key is not None:
-            self.searched = key, found.best
-        return found.best
+            self.searched = key, start
+        return start
 
 
 class DataSets:
@@ -53,6 +59,7 @@ class DataSets:
         self.model, self.init_loc_fn, self.local_sites = model, init_loc_fn, local_sites
         self.training_arguments: Arguments | None = None
         self.loaded: dict[str, Any] = {}  # what a saved file says of the training data, their roles among it
+        self._training_indices: dict[str, Array] = {}
         self._training: DataSet | None = None
         self._latest: DataSet | None = None
 
@@ -61,13 +68,15 @@ class DataSets:
 
     @property
     def training(self) -> DataSet | None:
-        if self._training is None and self.training_arguments is not None:
-            self._training = self.read(self.training_arguments, self.trace(self.training_arguments))
+        """With a subsampled plate, its first batch."""
+        if self._training is None and (arguments := self.training_arguments) is not None:
+            self._training = self._read(arguments, self._trace(arguments, self._training_indices, False), None, False)
         return self._training
 
     @training.setter
     def training(self, data: DataSet) -> None:
         self.training_arguments, self._training = data.arguments, data
+        self._training_indices = dict(data.traced.survey.indices)
 
     @property
     def known(self) -> DataSet | None:
@@ -78,24 +87,42 @@ class DataSets:
         """Of the data that the params were trained on, as far as that is known."""
         return self.loaded.get("roles") or (dict(self.known.reading.roles) if self.known else {})
 
-    def resolve(self, arguments: Arguments, *, predicting: bool = False) -> DataSet:
-        """The data set in `arguments`, or the training data if they hold no observations."""
+    def resolve(self, arguments: Arguments, batch: Batch | None = None, *, predicting: bool = False) -> DataSet:
+        return self.data_set(*self.identify(arguments, batch, predicting=predicting))
+
+    def identify(
+        self, arguments: Arguments, batch: Batch | None = None, *, predicting: bool = False
+    ) -> tuple[Arguments, TracedModel]:
+        """`arguments`, or those of the training data if they hold no observations; and the model traced on them."""
+        traced = self._trace_unless_training(arguments, batch, predicting)
+        if traced is None:
+            assert self.training is not None
+            arguments, traced = self.training.arguments, self.training.traced
+            traced = self.trace(arguments, batch) if traced.is_sample else traced
+        if predicting and traced.survey.indices:
+            raise ModelError(
+                f"`Predictive` would run the model and the guide on different members of plate "
+                f"'{next(iter(traced.survey.indices))}'. Predict with subsample_size=None, or use `sample_posterior`."
+            )
+        return arguments, traced
+
+    def _trace_unless_training(self, arguments: Arguments, batch: Batch | None, predicting: bool) -> TracedModel | None:
         training = self.training
         if not arguments.args and not arguments.kwargs:
             if training:
-                return training
+                return None
             self._require_no_arguments()
         try:
-            traced = self.trace(arguments)
+            traced = self.trace(arguments, batch)
         except ShortObservationsError as short:
             # NumPyro's way to forecast: the guide covers the observed steps, and the model continues from them.
             if training and predicting and self._repeats_training(arguments, {short.name: np.shape(short.value)}):
-                return training
+                return None
             raise
         except (TypeError, IndexError, AttributeError):
             # Many models take their length from the observations, and fail without them.
             if training and self._lacks_an_argument(arguments) and self._repeats_training(arguments, {}):
-                return training
+                return None
             raise
 
         if training:
@@ -104,18 +131,20 @@ class DataSets:
             remaining = set(traced.survey.named("observed")) & training.reading.chain.terms.keys()
             shapes = {name: traced.program.graph.output_shapes.values[name].shape for name in remaining}
             if missing and (not remaining or self._repeats_training(arguments, shapes)):
-                return training
+                return None
             if missing:
                 raise ModelError(
                     f"Site '{missing[0]}' has no observations, but other sites have new ones. Pass all of them, and "
                     f"mask '{missing[0]}' where it is unknown; or pass none, to answer for the training data."
                 )
-        if traced.is_concrete:
-            for data in (training, self._latest):
-                if data and data.digest == traced.digest:
-                    return data
+        return traced
+
+    def data_set(self, arguments: Arguments, traced: TracedModel) -> DataSet:
+        for data in (self.training, self._latest) if traced.is_concrete else ():
+            if data and data.traced.digest == traced.digest:
+                return data
         data = self.read(arguments, traced)
-        if data.digest:
+        if traced.is_concrete:
             self._latest = data
         return data
 
@@ -126,36 +155,71 @@ class DataSets:
         with jax.core.eval_context():
             data = self.read(arguments, self.trace(arguments, has_placeholders=True))
             reading, later = split(self.model, arguments, data.reading, num_observed, features)
-        return DataSet(arguments, reading, data.digest), later
+        return DataSet(arguments, data.traced, reading), later
 
-    def is_training(self, arguments: Arguments) -> Array | bool:
-        """Whether `arguments`, which may be tracers, equal the training data."""
-        new, old = jax.tree.leaves(arguments), jax.tree.leaves(self.training_arguments)
-        if jax.tree.map(np.shape, arguments) != jax.tree.map(np.shape, self.training_arguments):
+    def is_training(self, data: DataSet) -> Array | bool:
+        """Whether `data`, which may be tracers, equal the training data."""
+        new, old = jax.tree.leaves(data.arguments), jax.tree.leaves(self.training_arguments)
+        if data.traced.is_sample or self.training is None or self.training.reading.chain.scale != 1:
+            return False
+        if jax.tree.map(np.shape, data.arguments) != jax.tree.map(np.shape, self.training_arguments) or is_spread(old):
             return False
         traced = [isinstance(leaf, jax.core.Tracer) for leaf in new]
         if not any(traced) or not all(is_traced or a is b for is_traced, a, b in zip(traced, new, old)):
             return False
         return jnp.stack([jnp.array_equal(a, b, equal_nan=True) for t, a, b in zip(traced, new, old) if t]).all()
 
-    def trace(self, arguments: Arguments, *, has_placeholders: bool = False) -> TracedModel:
-        return trace_model(arguments.bind(self.model), self.init_loc_fn, has_placeholders=has_placeholders)
+    def _trace(self, arguments: Arguments, indices: dict[str, Array], has_placeholders: bool) -> TracedModel:
+        survey = Survey(indices=indices, has_placeholders=has_placeholders)
+        return trace_model(arguments.bind(self.model), self.init_loc_fn, survey)
+
+    def trace(self, arguments: Arguments, batch: Batch | None = None, *, has_placeholders: bool = False) -> TracedModel:
+        """With no `batch`, a subsampled plate is given all its members."""
+        traced = self._trace(arguments, batch.indices if batch else {}, has_placeholders)
+        if not (plates := traced.open_plates()):
+            return traced
+        if batch:
+            chosen = {name: batch.choose(name, *sizes) for name, sizes in plates.items()}
+            return self._trace(arguments, batch.indices | chosen, has_placeholders)
+        try:
+            with jax.core.eval_context():
+                everything = {name: jnp.arange(size) for name, (size, _) in plates.items()}
+            return self._trace(arguments, everything, has_placeholders)
+        except (TypeError, ValueError) as error:
+            raise ModelError(
+                f"The guide answers for every member of plate '{next(iter(plates))}', and the model fails without its "
+                f"subsampling ({error}). Take sizes from the plate's indices, or pass subsample_size=None."
+            ) from error
 
     def read(self, arguments: Arguments, traced: TracedModel, *, is_made_up: bool = False) -> DataSet:
-        earlier = None if arguments is self.training_arguments else self.known
-        roles = self.loaded.get("roles") or (earlier.reading.layout.roles if earlier else {})
-        known_globals = [name for name, role in roles.items() if role == "global"]
-        like = None if earlier is None or is_made_up else earlier.reading
+        earlier = self.known
+        if earlier is None and traced.is_concrete and not traced.is_local:
+            shard = arguments.one_shard()
+            try:
+                earlier = self.read(shard, self.trace(shard), is_made_up=True)
+            except (TypeError, ValueError) as error:
+                raise ModelError(
+                    f"The model's structure is read from one shard of the data, which failed ({error}). Shard along "
+                    "the series only, and take their number from the data; or call `svi.init` on some unsharded series."
+                ) from error
+        return self._read(arguments, traced, earlier.reading if earlier else None, is_made_up)
+
+    def _read(self, arguments: Arguments, traced: TracedModel, earlier: Reading | None, is_made_up: bool) -> DataSet:
+        roles = self.loaded.get("roles") or (earlier.layout.roles if earlier else {})
+        globals_ = [name for name, role in roles.items() if role == "global"]
+        coefficients = self.loaded.get("coefficients") or (earlier.layout.coefficients if earlier else ())
         with at_once(traced.program):
-            reading = read_chain(traced, self.local_sites, known_globals, like, is_made_up=is_made_up)
+            reading = read_chain(traced, self.local_sites, globals_, coefficients, earlier, is_made_up=is_made_up)
             if self.loaded and not reading.layout.roles.keys() <= roles.keys():
                 raise ModelError(
                     f"The loaded guide was trained with the latent sites {list(roles)}, but the model has "
                     f"{list(reading.roles)} with these arguments. Use the model and options that it was trained with."
                 )
-            if traced.is_concrete and not is_made_up and (self.loaded or like):
-                check_supports(reading.support_marks(), like.support_marks() if like else self.loaded["supports"])
-        return DataSet(arguments, reading, traced.digest if traced.is_concrete else None)
+            if is_made_up:
+                return DataSet(arguments, traced, reading)
+            if traced.is_concrete and (self.loaded or earlier):
+                check_supports(reading.support_marks(), earlier.support_marks() if earlier else self.loaded["supports"])
+            return DataSet(arguments, traced, end_at_last_observations(traced.model, reading))
 
     def _require_no_arguments(self) -> None:
         try:

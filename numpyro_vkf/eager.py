@@ -17,6 +17,12 @@ def is_concrete(tree: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_spread(tree: Any) -> bool:
+    """Whether some array lies on several devices."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array) and is_concrete(leaf)]
+    return any(len(array.sharding.device_set) > 1 for array in arrays)
+
+
 def at_once(tree: Any) -> AbstractContextManager:
     """A context in which JAX computes instead of tracing, if nothing in `tree` is a tracer."""
     return jax.core.eval_context() if is_concrete(tree) else nullcontext()

@@ -5,32 +5,25 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array, lax
 from numpyro.infer.autoguide import AutoGuide
 
-from numpyro_vkf.chain import is_plain
-from numpyro_vkf.datasets import DataSet, DataSets
-from numpyro_vkf.eager import at_once, is_concrete, require
+from numpyro_vkf.answers import Answers, at_centre
+from numpyro_vkf.datasets import Batch, DataSet, DataSets
+from numpyro_vkf.eager import at_once, is_concrete
 from numpyro_vkf.encoders.base import Encoder
 from numpyro_vkf.encoders.correction import CorrectionLSTM
 from numpyro_vkf.errors import ModelError
-from numpyro_vkf.inference.expansion import Target
-from numpyro_vkf.inference.filtering import Filtered, Report, filter_chain
-from numpyro_vkf.inference.newton import Reference
-from numpyro_vkf.inference.posterior import Posterior, draw, finite_draws
-from numpyro_vkf.inference.search import search
-from numpyro_vkf.inference.trust import raise_for_strain
+from numpyro_vkf.inference.filtering import Filtered
+from numpyro_vkf.inference.posterior import Posterior, draw
+from numpyro_vkf.inference.search import Start, search_all
 from numpyro_vkf.params import param_names, posterior_from, starting_params
 from numpyro_vkf.reading.arguments import Arguments
-from numpyro_vkf.reading.refusals import check_causal
 from numpyro_vkf.streaming import Stream, form_of
 
 Params = Mapping[str, Any]
-
-_SUMMARY_DRAWS, _FEWEST_SUMMARY_DRAWS, _SUMMARY_NUMBERS = 4000, 200, 2**28
 
 
 class AutoVKF(AutoGuide):
@@ -52,7 +45,7 @@ class AutoVKF(AutoGuide):
         local_sites: Sites to infer afresh for each series, in a model with no series plate.
         prefix: Starts the name of each of the guide's params.
         init_loc_fn: A NumPyro init strategy for the globals. By default they start at their priors' centres.
-        create_plates: A function of the model's arguments that creates plates. They may not be subsampled.
+        create_plates: A function of the model's arguments that creates plates. The model follows their subsampling.
         filter_quantiles: The levels of the quantiles that `filter` and `update` give. `()` saves their time.
     """
 
@@ -86,9 +79,8 @@ class AutoVKF(AutoGuide):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         predicting = numpyro.get_mask() is False
-        data = self.data_sets.resolve(Arguments(args, kwargs), predicting=predicting)
-        if self.create_plates is not None:
-            self.create_plates(*args, **kwargs)
+        arguments = Arguments(args, kwargs)
+        data = self.data_sets.resolve(arguments, predicting=True) if predicting else self.read_batch(arguments)
         posterior = posterior_from(data, self._declare_params(data, predicting), self.encoder, self.prefix)
         values, log_density = draw(posterior, self._start(data, posterior, predicting), numpyro.prng_key())
 
@@ -99,13 +91,20 @@ class AutoVKF(AutoGuide):
             for name in data.reading.roles
         }
 
+    def read_batch(self, arguments: Arguments) -> DataSet:
+        """The series of one training step. The guide emits each subsampled plate, so that the model takes the same."""
+        plates = [] if self.create_plates is None else self.create_plates(*arguments.args, **arguments.kwargs)
+        plates = [plates] if isinstance(plates, numpyro.plate) else plates
+        indices = {plate.name: _indices(plate) for plate in plates if plate.subsample_size != plate.size}
+        return self.data_sets.resolve(arguments, Batch(indices, lambda *plate: _indices(numpyro.plate(*plate))))
+
     def _declare_params(self, data: DataSet, predicting: bool) -> Params:
         """Declare every param. Those that a handler does not supply come from the start-up fit."""
         given = {name: numpyro.param(name) for name in param_names(data.reading, self.encoder, self.prefix)}
         is_new = any(value is None for value in given.values())
-        if data.digest and (self.data_sets.training is None or (is_new and not predicting)):
+        if data.traced.is_concrete and (self.data_sets.training is None or (is_new and not predicting)):
             self.data_sets.training = data
-        if is_new and not predicting and not data.digest:
+        if is_new and not predicting and not data.traced.is_concrete:
             raise ModelError("AutoVKF fits its starting point to real data. Call `svi.init` outside `jax.jit`.")
         if predicting or not is_concrete((given, data.reading.chain)):
             return given
@@ -113,25 +112,22 @@ class AutoVKF(AutoGuide):
             starting = starting_params(data, given, self.encoder, self.prefix)
         return {name: numpyro.param(name, value, **options) for name, (value, options) in starting.items()}
 
-    def _start(self, data: DataSet, posterior: Posterior, predicting: bool) -> Reference:
-        """A posterior of the path for globals near those that will be drawn."""
-        with at_once(posterior):
-            target = Target(posterior.chain, posterior.named(posterior.centre))
+    def _start(self, data: DataSet, posterior: Posterior, predicting: bool) -> Start:
+        """A posterior for globals near those that will be drawn."""
+        target = at_centre(posterior)
         if predicting or is_concrete(target):
             return data.checked_start(target)
         # In training the ELBO is valid wherever a search ends, and one search per data set is enough.
         if data.searched:
             return data.searched[1]
         target, training = lax.stop_gradient(target), self.data_sets.training
-        is_training = self.data_sets.is_training(data.arguments)
+        is_training = self.data_sets.is_training(data)
         if is_training is False or training is None or training.searched is None:
-            return search(target).best
-        return lax.cond(is_training, lambda known=training.searched[1]: known, lambda: search(target).best)
+            return search_all(target)[0]
+        return lax.cond(is_training, lambda known=training.searched[1]: known, lambda: search_all(target)[0])
 
-    def _checked_posterior(self, params: Params, args: tuple, kwargs: dict) -> tuple[DataSet, Posterior, Reference]:
-        data = self.data_sets.resolve(Arguments(args, kwargs))
-        posterior = posterior_from(data, params, self.encoder, self.prefix)
-        return data, posterior, self._start(data, posterior, predicting=True)
+    def _answers(self, params: Params) -> Answers:
+        return Answers(self.data_sets, params, self.encoder, self.prefix)
 
     def sample_posterior(
         self, rng_key: Array, params: Params, /, *args: Any, sample_shape: tuple[int, ...] = (), **kwargs: Any
@@ -142,8 +138,7 @@ class AutoVKF(AutoGuide):
 
             z = guide.sample_posterior(key, params, x, y, sample_shape=(1000,))["z"]  # (1000, time, ...)
         """
-        _, posterior, start = self._checked_posterior(params, args, kwargs)
-        draws = finite_draws(posterior, start, rng_key, math.prod(sample_shape), mirrored=False)
+        draws = self._answers(params).sample(Arguments(args, kwargs), rng_key, math.prod(sample_shape))
         return _shaped(draws, sample_shape)
 
     def quantiles(self, params: Params, quantiles: Sequence[float], /, *args: Any, **kwargs: Any) -> dict[str, Array]:
@@ -155,10 +150,7 @@ class AutoVKF(AutoGuide):
 
             low, high = guide.quantiles(params, [0.05, 0.95])["z"]
         """
-        _, posterior, start = self._checked_posterior(params, args, kwargs)
-        count = min(_SUMMARY_DRAWS, max(_FEWEST_SUMMARY_DRAWS, _SUMMARY_NUMBERS // start.path.size // 2 * 2))
-        draws = finite_draws(posterior, start, jax.random.key(0), count, mirrored=True)
-        return jax.tree.map(lambda x: jnp.quantile(x.astype(float), jnp.asarray(quantiles), axis=0), draws)
+        return self._answers(params).quantiles(Arguments(args, kwargs), quantiles)
 
     def median(self, params: Params, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """The elementwise median of every site, in the site's own shape.
@@ -179,14 +171,7 @@ class AutoVKF(AutoGuide):
             now = guide.filter(params, x, y)
             now.mean["z"], now.sd["z"], now.log_predictive  # time on axis 0
         """
-        data = self.data_sets.resolve(Arguments(args, kwargs))
-        posterior, reading = posterior_from(data, params, self.encoder, self.prefix), data.reading
-        check_causal(reading.chain)
-        smoothed = None if is_plain(posterior.chain) else self._start(data, posterior, predicting=True).path
-        report = Report(reading.observed_rows, reading.series_shape, self.filter_quantiles)
-        filtered, strain = filter_chain(posterior, None, report, smoothed)
-        require(raise_for_strain, strain)
-        return filtered
+        return self._answers(params).filter(Arguments(args, kwargs), self.filter_quantiles)
 
     def update(self, params: Params, now: Filtered, /, *args: Any, **kwargs: Any) -> Filtered:
         """Continue `now` with one step or many. The arguments and the results are for the new steps only.
@@ -202,7 +187,7 @@ class AutoVKF(AutoGuide):
             raise ModelError("After `params`, `update` takes what `filter` or `update` returned, then the new data.")
         piece = Arguments(args, kwargs)
         form, numbers = form_of(piece)
-        if (stream := self._streams.get(form := (form, now.state.pair.shape))) is None:
+        if (stream := self._streams.get(form := (form, now.state.beliefs.pair.shape))) is None:
             stream = Stream(
                 self.data_sets, self.encoder, self.prefix, self.filter_quantiles, (params, now.state, piece)
             )
@@ -232,15 +217,16 @@ class AutoVKF(AutoGuide):
             y_padded = jnp.concatenate([y, jnp.zeros(12)])
             guide.forecast(key, params, x_all, y_padded, num_observed=len(y), sample_shape=(1000,))["y"]  # (1000, 12)
         """
-        data, later = self.data_sets.split(Arguments(args, kwargs), num_observed, self.encoder.inputs)
-        posterior = posterior_from(data, params, self.encoder, self.prefix)
-        start = self._start(data, posterior, predicting=True)
-        draws = finite_draws(posterior, start, rng_key, math.prod(sample_shape), mirrored=False)
-        draws = {name: jax.tree.map(lambda x, i=index: x[:, *i], draws[name]) for name, index in later.items()}
+        draws = self._answers(params).forecast(Arguments(args, kwargs), rng_key, math.prod(sample_shape), num_observed)
         return _shaped(draws, sample_shape)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_streams": {}}
+
+
+def _indices(plate: numpyro.plate) -> Array:
+    with plate as indices:
+        return indices
 
 
 def _shaped(draws: dict[str, Array], sample_shape: tuple[int, ...]) -> dict[str, Array]:

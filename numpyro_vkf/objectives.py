@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from numpyro import handlers
 from numpyro.infer.elbo import ELBO
 
 from numpyro_vkf.errors import ModelError
@@ -42,8 +43,12 @@ class FilterLoss(ELBO):
     ) -> Array:
         if not isinstance(guide, AutoVKF):
             raise ModelError(f"FilterLoss needs an AutoVKF, not {type(guide).__name__}. Use `Trace_ELBO` for others.")
-        data = guide.data_sets.resolve(Arguments(args, kwargs))
+        batch_key, rng_key = jax.random.split(rng_key)
+        data = handlers.seed(guide.read_batch, batch_key)(Arguments(args, kwargs))
         posterior = posterior_from(data, param_map, guide.encoder, guide.prefix)
+        if posterior.chain.coefficients:
+            raise ModelError("FilterLoss has nothing to train for a per-series scale or coefficient. Use `Trace_ELBO`.")
+        posterior = posterior.for_filter()
         keys = jax.random.split(rng_key, self.num_particles)
         return -self.vectorize_particles_fn(lambda key: _objective(posterior, key), keys).mean()
 
@@ -64,4 +69,4 @@ def _objective(posterior: Posterior, key: Array) -> Array:
     later = jax.vmap(absorb)(jax.tree.map(lambda x: x[:-1], before), jax.tree.map(lambda x: x[1:], expansion.factors))
     later = later._replace(mean=path[1:] + later.mean)
     pairs = jax.tree.map(lambda first, rest: jnp.concatenate([first[:1], rest]), filtered, later)
-    return step_objectives(posterior.chain, target, pairs).sum()
+    return posterior.chain.scale * step_objectives(posterior.chain, target, pairs).sum()

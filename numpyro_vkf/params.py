@@ -18,11 +18,16 @@ from numpyro_vkf.inference.globals import GlobalPosterior, trainable
 from numpyro_vkf.inference.likelihood import find_observed, observed_factors
 from numpyro_vkf.inference.posterior import Learned, Posterior
 from numpyro_vkf.inference.startup import fit_start
+from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.model import Reading
 
 
 def _global_sites(reading: Reading) -> dict[str, Any]:
-    return {name: value for name, value in reading.start.items() if reading.survey.sites[name].kind == "latent"}
+    return {name: value for name, value in reading.start.items() if reading.layout.roles.get(name) == "global"}
+
+
+def _weight_names(reading: Reading, encoder: Encoder) -> tuple[str, ...]:
+    return encoder.weight_names(has_coefficients=bool(reading.layout.coefficients))
 
 
 def _global_names(reading: Reading, prefix: str) -> list[str]:
@@ -30,12 +35,12 @@ def _global_names(reading: Reading, prefix: str) -> list[str]:
 
 
 def param_names(reading: Reading, encoder: Encoder, prefix: str) -> list[str]:
-    own = _global_names(reading, prefix) + [f"{prefix}_{name}" for name in encoder.weight_names]
+    own = _global_names(reading, prefix) + [f"{prefix}_{name}" for name in _weight_names(reading, encoder)]
     return own + reading.survey.named("param")
 
 
-def _posterior(data: DataSet, encoder: Encoder, learned: Learned) -> Posterior:
-    chain, shapes = data.reading.chain, {name: np.shape(value) for name, value in _global_sites(data.reading).items()}
+def _posterior(arguments: Arguments, reading: Reading, encoder: Encoder, learned: Learned) -> Posterior:
+    chain, shapes = reading.chain, {name: np.shape(value) for name, value in _global_sites(reading).items()}
     size, trained = sum(map(math.prod, shapes.values())), 0 if learned.globals_ is None else len(learned.globals_.loc)
     if size != trained:
         raise ModelError(
@@ -43,13 +48,19 @@ def _posterior(data: DataSet, encoder: Encoder, learned: Learned) -> Posterior:
             "Globals keep their training posterior, so their shapes cannot change. Sample what belongs to one series "
             "inside the series' plate, or train on these data."
         )
-    inputs = encoder.inputs(chain, data.arguments)
-    observed = None if inputs is None else find_observed(Target(chain, data.reading.start))
+    inputs = encoder.inputs(chain, arguments)
+    observed = None if inputs is None else find_observed(Target(chain, reading.start))
     return Posterior(chain, learned, inputs, observed, encoder, tuple(shapes.items()))
 
 
 def posterior_from(data: DataSet, params: Mapping[str, Any], encoder: Encoder, prefix: str) -> Posterior:
-    if missing := [name for name in param_names(data.reading, encoder, prefix) if params.get(name) is None]:
+    return posterior_of(data.arguments, data.reading, params, encoder, prefix)
+
+
+def posterior_of(
+    arguments: Arguments, reading: Reading, params: Mapping[str, Any], encoder: Encoder, prefix: str
+) -> Posterior:
+    if missing := [name for name in param_names(reading, encoder, prefix) if params.get(name) is None]:
         raise ModelError(
             f"`params` lack {missing}. Pass the `params` that SVI returned for a guide with the same model, encoder "
             "and prefix."
@@ -58,14 +69,14 @@ def posterior_from(data: DataSet, params: Mapping[str, Any], encoder: Encoder, p
         raise InferenceError(
             "`params` hold NaN: training diverged. Lower the learning rate, or pass `stable_update=True`."
         )
-    globals_ = [params[name] for name in _global_names(data.reading, prefix)]
+    globals_ = [params[name] for name in _global_names(reading, prefix)]
     learned = Learned(
         GlobalPosterior(*globals_) if globals_ else None,
-        {name: params[name] for name in data.reading.survey.named("param")},
-        {name: params[f"{prefix}_{name}"] for name in encoder.weight_names},
+        {name: params[name] for name in reading.survey.named("param")},
+        {name: params[f"{prefix}_{name}"] for name in _weight_names(reading, encoder)},
     )
-    with at_once((data.reading.chain, data.arguments)):
-        return _posterior(data, encoder, learned)
+    with at_once((reading.chain, arguments)):
+        return _posterior(arguments, reading, encoder, learned)
 
 
 def starting_params(
@@ -84,17 +95,17 @@ def starting_params(
         fixed |= params
         globals_ = fitted if any(value is None for value in found) else globals_
 
-    own = {} if globals_ is None else trainable(globals_)
-    posterior = _posterior(data, encoder, Learned(globals_, fixed, {}))
+    own = {} if globals_ is None else trainable(globals_, reading.chain.scale)
+    posterior = _posterior(data.arguments, reading, encoder, Learned(globals_, fixed, {}))
     target = Target(posterior.chain, posterior.named(posterior.centre))
-    start = data.checked_start(target)
+    start = data.checked_start(target).reference
     scales = None
     if posterior.inputs is not None:
         sd = np.zeros(0) if globals_ is None else globals_.sd
         scales = Scales(
             *jax.device_get((posterior.inputs, posterior.centre, sd, start.path, observed_factors(target, start)))
         )
-    weights = {name: given[f"{prefix}_{name}"] for name in encoder.weight_names}
-    own |= encoder.initial_weights(scales, None if any(value is None for value in weights.values()) else weights)
+    weights = {name: given[f"{prefix}_{name}"] for name in _weight_names(reading, encoder)}
+    own |= encoder.initial_weights(scales, weights)
     own_params = {f"{prefix}_{name}": (value, {"constraint": constraint}) for name, (value, constraint) in own.items()}
     return own_params | {name: (fixed[name], options[name]) for name in options}

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.datasets import DataSet, DataSets
-from numpyro_vkf.eager import is_concrete, jit_once, require
+from numpyro_vkf.datasets import DataSets
+from numpyro_vkf.eager import is_concrete, is_spread, jit_once, require
 from numpyro_vkf.encoders.base import Encoder
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.filtering import Filtered, FilterState, Report, Strain, filter_chain, signature
 from numpyro_vkf.inference.posterior import Posterior
 from numpyro_vkf.inference.trust import is_sound, raise_for_strain
-from numpyro_vkf.params import posterior_from
+from numpyro_vkf.params import posterior_of
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.model import Reading
 from numpyro_vkf.reading.pieces import Pieces
@@ -39,7 +39,7 @@ def form_of(arguments: Arguments) -> tuple[tuple, list[Any]]:
 
 
 def _form_of_leaf(leaf: Any) -> Any:
-    if (is_number := _is_number(leaf)) or getattr(leaf, "ndim", 0):
+    if (is_number := _is_number(leaf)) or getattr(leaf, "shape", None):
         return getattr(leaf, "shape", ()), is_number
     return leaf if leaf.__hash__ else id(leaf)
 
@@ -69,16 +69,18 @@ class Stream:
 
         with jax.core.eval_context():
             self.pieces = Pieces(self.piece, data_sets.trace, read)
-            made_up = posterior_from(DataSet(self.pieces.arguments, self.pieces.reading, None), params, encoder, prefix)
+            made_up = posterior_of(self.pieces.arguments, self.pieces.reading, params, encoder, prefix)
             self.observed = made_up.observed
-            if state.pair.shape[1:] != made_up.chain.shape[1:]:
+            if (held := state.beliefs.pair.shape[2:]) != (given := made_up.chain.shape[1:]):
                 raise ModelError(
-                    f"`now` holds {state.pair.shape[1]} series with {state.pair.shape[2]} numbers a step, but these "
-                    f"arguments give {made_up.chain.shape[1]} with {made_up.chain.shape[2]}. Pass every series, with a "
-                    "mask for those that have no news, to the model that `filter` was given."
+                    f"`now` holds {held[0]} series with {held[1]} numbers a step, but these arguments give {given[0]} "
+                    f"with {given[1]}. Pass every series, with a mask for those that have no news, to the model that "
+                    "`filter` was given."
                 )
-            globals_ = jax.tree.map(lambda x: x + 1e-3, made_up.named(state.globals_[0]))
-            self.pieces.require_same_densities(globals_, state.pair[0], encoder.inputs)
+            if is_concrete(example):
+                _require_same_guide(signature(made_up), state.signature)
+            globals_, pair = state.typical(made_up)
+            self.pieces.require_same_densities(jax.tree.map(lambda x: x + 1e-3, globals_), pair, encoder.inputs)
         self._compiled = jax.jit(self._advance_numbers)
         self._is_traceable: bool | None = (
             False if any(np.ndim(x) and not _is_number(x) for x in jax.tree.leaves(self.piece)) else None
@@ -90,8 +92,8 @@ class Stream:
         def coordinates(piece: Arguments) -> list[Array]:
             return _coordinates(self._posterior(params, piece)[0], state)
 
-        if not is_concrete((params, state, numbers)):
-            return not is_concrete(numbers)
+        if not is_concrete((params, state, numbers)) or is_spread(numbers):
+            return not is_concrete(numbers) or is_spread(numbers)
         if self._is_traceable is None and all(np.isfinite(x).any() for x in numbers):  # a gap would show nothing
             # These values may happen to fit in 32 bits, where later ones will not.
             numbers = [x * (1 + 2.5e-8) if np.result_type(x) == np.float64 else x for x in numbers]
@@ -106,7 +108,7 @@ class Stream:
 
     def _posterior(self, params: Params, piece: Arguments) -> tuple[Posterior, Reading]:
         reading = self.pieces.read(piece)
-        posterior = posterior_from(DataSet(piece, reading, None), params, self.encoder, self.prefix)
+        posterior = posterior_of(piece, reading, params, self.encoder, self.prefix)
         if posterior.observed is not None and self.observed is not None:  # a few steps may not show every slot
             posterior = dataclasses.replace(posterior, observed=posterior.observed._replace(slots=self.observed.slots))
         return posterior, reading
@@ -138,19 +140,23 @@ class Stream:
 
 
 def _stand_in(leaf: Any) -> Any:
-    return np.ones(leaf.shape, leaf.dtype) if isinstance(leaf, jax.core.Tracer) else leaf
+    return (
+        np.ones(leaf.shape, leaf.dtype)
+        if isinstance(leaf, jax.core.Tracer) or (is_spread(leaf) and not leaf.is_fully_replicated)
+        else leaf
+    )
 
 
 def _typical_inputs(posterior: Any, state: FilterState) -> dict[str, Any]:
-    chain = posterior.chain
-    return chain.inputs(posterior.named(state.globals_[0]), jnp.broadcast_to(state.pair[0], chain.shape))
+    globals_, pair = state.typical(posterior)
+    return posterior.chain.inputs(globals_, jnp.broadcast_to(pair, posterior.chain.shape))
 
 
 @jit_once
 def _coordinates(posterior: Posterior, state: FilterState) -> list[Array]:
     """Each term's coordinates at a typical pair, in units that its density would notice."""
-    chain = posterior.chain
-    at = chain.evaluate(posterior.named(state.globals_[0]), jnp.broadcast_to(state.pair[0], chain.shape))
+    chain, (globals_, pair) = posterior.chain, state.typical(posterior)
+    at = chain.evaluate(globals_, jnp.broadcast_to(pair, chain.shape))
     return [at.coordinates[name] / term.family.units(at.densities[name]) for name, term in chain.terms.items()]
 
 

@@ -19,13 +19,14 @@ class Weight(NamedTuple):
 
 
 class _Whitening(Transform):
-    """value = origin + left @ steps @ right, or left @ (a Cholesky factor made from the steps)."""
+    """value = origin + left @ steps @ right, or left @ (a Cholesky factor made from origin * steps)."""
 
     def __init__(self, origin: np.ndarray, left: np.ndarray, right: np.ndarray | None) -> None:
         self.origin, self.left, self.right = origin, left, right
 
     def __call__(self, steps: Array) -> Array:
         if self.right is None:
+            steps = self.origin * steps
             # A row has up to `len` entries, and their jitter adds up.
             factor = jnp.tril(steps, -1) / len(steps) ** 0.5 + jnp.diag(jnp.exp(jnp.diag(steps)))
             return jnp.matmul(self.left, factor, precision="highest")
@@ -60,7 +61,7 @@ def whitened(value: Any, left: Any, right: Any = ((1.0,),)) -> Weight:
     return Weight(value, _Whitened(_Whitening(value, np.asarray(left, value.dtype), np.asarray(right, value.dtype))))
 
 
-def whitened_cholesky(value: Any) -> Weight:
+def whitened_cholesky(value: Any, step: float) -> Weight:
     """A Cholesky factor whose steps are relative to its starting value."""
     value = np.asarray(value, jnp.result_type(float))
-    return Weight(value, _Whitened(_Whitening(value, value, None)))
+    return Weight(value, _Whitened(_Whitening(np.asarray(step, value.dtype), value, None)))

@@ -25,7 +25,8 @@ def fit(model, *args, steps=0, guide_options=None, **kwargs):
 
 def untrained(guide):
     """The params that `svi.init` gives a default guide for a model with no globals, without its compilations."""
-    return {f"auto_{name}": weight.value for name, weight in guide.encoder.initial_weights(None, None).items()}
+    weights = guide.encoder.initial_weights(None, dict.fromkeys(guide.encoder.weight_names(has_coefficients=True)))
+    return {f"auto_{name}": weight.value for name, weight in weights.items()}
 
 
 def stream(guide, params, lengths, *args, **kwargs):

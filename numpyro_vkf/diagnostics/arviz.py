@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.datasets import Arguments
 from numpyro_vkf.guide import AutoVKF, Params
+from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.model import Reading
 
 
@@ -66,7 +66,7 @@ def to_arviz(
         data = xarray.Dataset(variables, attrs={"inference_library": "numpyro_vkf"})
         return data.assign_coords({dim: (coords or {}).get(str(dim), np.arange(n)) for dim, n in data.sizes.items()})
 
-    arrays = {name: value for name, value in draws.items() if isinstance(value, Array)}
+    arrays = {name: value for name, value in draws.items() if isinstance(value, Array | np.ndarray)}
     groups = {"posterior": dataset(arrays, ["chain", "draw"]), "observed_data": dataset(reading.observations(), [])}
     tree = xarray.DataTree.from_dict(groups)
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree

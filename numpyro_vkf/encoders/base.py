@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -33,10 +32,11 @@ class Observed(NamedTuple):
 class Encoder:
     """An encoder may stand in for the likelihood, reshape the posterior's noise, or both. It must be hashable."""
 
-    weight_names: tuple[str, ...] = ()
+    def weight_names(self, has_coefficients: bool) -> tuple[str, ...]:
+        raise NotImplementedError
 
-    def initial_weights(self, scales: Scales | None, given: Weights | None) -> dict[str, Weight]:
-        """Weights to train, starting from `given` if there are any."""
+    def initial_weights(self, scales: Scales | None, given: Weights) -> dict[str, Weight]:
+        """Weights to train, one for each name in `given`, starting from its value unless that is None."""
         raise NotImplementedError
 
     def inputs(self, chain: Chain, arguments: tuple[tuple, dict[str, Any]]) -> Array | None:
@@ -45,9 +45,13 @@ class Encoder:
 
     def observation_factors(
         self, weights: Weights, inputs: Any, globals_: Array, observed: Any, memory: Array | None
-    ) -> tuple[Regression | None, Array]:
+    ) -> tuple[Regression | None, Array | None]:
         """Factors to use in place of the model's likelihood, and the memory from which later steps go on."""
-        return None, jnp.zeros(0)
+        return None, memory
 
     def noise_shape(self, weights: Weights, misfit: Misfit) -> NoiseShape | None:
         return None
+
+    def coefficient_shape(self, weights: Weights, scores: Array) -> NoiseShape:
+        """For the noise of per-series coefficients, from what their Gaussian misses: (nodes, series, q)."""
+        raise NotImplementedError

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from numpyro_vkf.encoders.base import Encoder, Scales, Weights
-from numpyro_vkf.encoders.lstm import initial_lstm, run_lstm, with_bias
+from numpyro_vkf.encoders.lstm import LSTM_WEIGHTS, initial_lstm, run_lstm, with_bias
 from numpyro_vkf.misfit import BASIS, FEATURES, Misfit, NoiseShape
 from numpyro_vkf.weights import Weight
 
@@ -17,7 +18,8 @@ class CorrectionLSTM(Encoder):
 
     It reads, backwards in time, how far each step's densities are from quadratic, and reshapes that step's noise.
     Its outputs are multiplied by the size of that misfit, so on a linear-Gaussian model the guide is exact whatever
-    the weights are. Untrained, it leaves the Gaussian as it is.
+    the weights are. Untrained, it leaves the Gaussian as it is. A second LSTM does the same for per-series scales and
+    coefficients, from the scores of each series' marginal likelihood.
 
     Example::
 
@@ -25,17 +27,34 @@ class CorrectionLSTM(Encoder):
     """
 
     hidden_size: int = 16
-    weight_names = ("lstm_input", "lstm_hidden", "lstm_output")
 
-    def initial_weights(self, scales: Scales | None, given: Weights | None) -> dict[str, Weight]:
-        output = np.zeros((self.hidden_size + FEATURES + 1, 4 * BASIS))
-        values = given or dict(zip(self.weight_names, [*initial_lstm(FEATURES, self.hidden_size), output]))
+    def weight_names(self, has_coefficients: bool) -> tuple[str, ...]:
+        return LSTM_WEIGHTS + tuple(f"series_{name}" for name in LSTM_WEIGHTS if has_coefficients)
+
+    def initial_weights(self, scales: Scales | None, given: Weights) -> dict[str, Weight]:
+        size = self.hidden_size
+        for_path = [*initial_lstm(FEATURES, size), np.zeros((size + FEATURES + 1, 4 * BASIS))]
+        fresh = dict(zip(self.weight_names(True), [*for_path, *initial_lstm(1, size), np.zeros((size + 4, 4))]))
+        values = {name: fresh[name] if value is None else value for name, value in given.items()}
         return {name: Weight(np.asarray(value, jnp.result_type(float))) for name, value in values.items()}
 
     def noise_shape(self, weights: Weights, misfit: Misfit) -> NoiseShape:
         features = jnp.arcsinh(3 * misfit.features)
-        hidden, _ = run_lstm(weights["lstm_input"], weights["lstm_hidden"], features, reverse=True)
+        # With no input and no bias it stays at rest, so a padded series is read as it would be alone.
+        has_begun = lax.cummax(misfit.size, reverse=True)[..., None] > 0
+        inputs = jnp.where(has_begun, with_bias(features), 0.0)
+        hidden, _ = run_lstm(weights["lstm_input"], weights["lstm_hidden"], inputs, reverse=True)
         read = with_bias(jnp.concatenate([hidden, features], -1))
         outputs = jnp.matmul(read, weights["lstm_output"], precision="highest")
         outputs = 0.1 * outputs * jnp.tanh(3 * misfit.size)[..., None]
         return NoiseShape(outputs.reshape(*outputs.shape[:-1], 4, BASIS))
+
+    def coefficient_shape(self, weights: Weights, scores: Array) -> NoiseShape:
+        features = jnp.arcsinh(scores)
+        hidden, _ = run_lstm(
+            weights["series_lstm_input"], weights["series_lstm_hidden"], with_bias(features[..., None])
+        )
+        read = with_bias(jnp.concatenate([hidden[-1], jnp.moveaxis(features, 0, -1)], -1))
+        outputs = jnp.matmul(read, weights["series_lstm_output"], precision="highest")
+        outputs = 0.1 * outputs * jnp.tanh(jnp.linalg.norm(features, axis=0))[..., None]
+        return NoiseShape(outputs[..., None] * jnp.eye(BASIS)[0])

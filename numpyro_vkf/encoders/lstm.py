@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+LSTM_WEIGHTS = ("lstm_input", "lstm_hidden", "lstm_output")
+
 
 def with_bias(inputs: Array) -> Array:
     return jnp.concatenate([inputs, jnp.ones((*inputs.shape[:-1], 1), inputs.dtype)], -1)
@@ -21,7 +23,7 @@ def initial_lstm(features: int, hidden_size: int) -> tuple[np.ndarray, np.ndarra
 def run_lstm(
     from_input: Array, from_hidden: Array, inputs: Array, memory: Array | None = None, *, reverse: bool = False
 ) -> tuple[Array, Array]:
-    """Hidden states (time, ..., hidden) for `inputs` (time, ..., features), and the last memory (2, ..., hidden)."""
+    """Hidden states (time, ..., hidden) and the last memory (2, ..., hidden), for (time, ..., features + 1)."""
 
     def step(state: tuple[Array, Array], drive: Array) -> tuple[tuple[Array, Array], Array]:
         hidden, cell = state
@@ -30,7 +32,7 @@ def run_lstm(
         hidden = jax.nn.sigmoid(show) * jnp.tanh(cell)
         return (hidden, cell), hidden
 
-    drives = jnp.matmul(with_bias(inputs), from_input, precision="highest")
+    drives = jnp.matmul(inputs, from_input, precision="highest")
     memory = jnp.zeros((2, *inputs.shape[1:-1], len(from_hidden)), drives.dtype) if memory is None else memory
     last, hidden = lax.scan(step, (memory[0], memory[1]), drives, reverse=reverse)
     return hidden, jnp.stack(last)

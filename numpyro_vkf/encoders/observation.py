@@ -12,7 +12,7 @@ from scipy.linalg import block_diag
 
 from numpyro_vkf.chain import Chain
 from numpyro_vkf.encoders.base import Encoder, Observed, Scales, Weights
-from numpyro_vkf.encoders.lstm import initial_lstm, run_lstm, with_bias
+from numpyro_vkf.encoders.lstm import LSTM_WEIGHTS, initial_lstm, run_lstm, with_bias
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.gaussian.factors import Regression
 from numpyro_vkf.weights import Weight, whitened
@@ -49,7 +49,14 @@ class ObservationLSTM(Encoder):
 
     features: Callable[..., Any]
     hidden_size: int = 24
-    weight_names = ("lstm_input", "lstm_hidden", "lstm_output")
+
+    def weight_names(self, has_coefficients: bool) -> tuple[str, ...]:
+        if has_coefficients:
+            raise ModelError(
+                "ObservationLSTM cannot see a per-series scale or coefficient. Use the default encoder, or share that "
+                "site among the series."
+            )
+        return LSTM_WEIGHTS
 
     def inputs(self, chain: Chain, arguments: tuple[tuple, dict[str, Any]]) -> Array:
         args, kwargs = arguments
@@ -62,7 +69,7 @@ class ObservationLSTM(Encoder):
             )
         return jnp.where(jnp.isfinite(features), features, 0.0).reshape(steps - 1, series, -1)
 
-    def initial_weights(self, scales: Scales | None, given: Weights | None) -> dict[str, Weight]:
+    def initial_weights(self, scales: Scales | None, given: Weights) -> dict[str, Weight]:
         assert scales is not None
         size, hidden = scales.path.shape[-1], self.hidden_size
         mean = np.concatenate([scales.inputs.mean((0, 1)), scales.globals_mean])
@@ -86,7 +93,8 @@ class ObservationLSTM(Encoder):
         output[:hidden] = 0
         # R and -R are equally good, and a start at zero can settle on each for a part of the inputs' range.
         output[-1] += np.pad(scales.observed_factors.mean((0, 1)) / information, ((0, 0), (0, 1))).ravel() / _SKIP_STEP
-        values = given or dict(zip(self.weight_names, [standardise @ from_input, from_hidden, read @ output @ units]))
+        fresh = dict(zip(LSTM_WEIGHTS, [standardise @ from_input, from_hidden, read @ output @ units]))
+        values = {name: fresh[name] if value is None else value for name, value in given.items()}
         return {
             "lstm_input": whitened(values["lstm_input"], standardise, np.eye(4 * hidden)),
             "lstm_hidden": Weight(np.asarray(values["lstm_hidden"], jnp.result_type(float))),
@@ -99,7 +107,7 @@ class ObservationLSTM(Encoder):
         seen = observed.steps[..., None]
         inputs = jnp.where(seen[1:], inputs, 0.0)  # a gap's filler must change nothing
         inputs = jnp.concatenate([inputs, jnp.broadcast_to(globals_, (*inputs.shape[:2], len(globals_)))], -1)
-        hidden, memory = run_lstm(weights["lstm_input"], weights["lstm_hidden"], inputs, memory)
+        hidden, memory = run_lstm(weights["lstm_input"], weights["lstm_hidden"], with_bias(inputs), memory)
         read = with_bias(jnp.concatenate([hidden, inputs], -1))
         outputs = jnp.matmul(read, weights["lstm_output"], precision="highest")
         outputs = _calm_gradient(outputs.reshape(*inputs.shape[:2], -1, len(observed.slots) + 1))

@@ -99,4 +99,5 @@ def draw_path(target: Target, conditional: Conditional, shape: NoiseShape | None
     path = reference + roll_out(transition, policy.gain, offsets)
     if not chain.has_affine_transition:
         path, _ = follow(target, reference, policy.gain, offsets, path)
-    return path, jnp.where(chain.latent_slots(), log_density, 0.0).sum((0, 2))
+    counts = chain.latent_slots() if chain.live is None else chain.latent_slots() & chain.live[..., None]
+    return path, jnp.where(counts, log_density, 0.0).sum((0, 2))

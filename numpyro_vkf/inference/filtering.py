@@ -1,4 +1,4 @@
-"""The guide's filter: the Gaussian filter given the globals, mixed over fixed draws of them."""
+"""The guide's filter: a bank of Gaussian filters, mixed."""
 
 import zlib
 from functools import partial
@@ -9,28 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_vkf.gaussian.filter import Belief
-from numpyro_vkf.gaussian.linalg import matmul
+from numpyro_vkf.chain import Chain, Globals
 from numpyro_vkf.gaussian.mixture import Mixture
-from numpyro_vkf.gaussian.points import normal_points, sobol_points
-from numpyro_vkf.inference.likelihood import step_objectives
-from numpyro_vkf.inference.marginals import site_mixtures
+from numpyro_vkf.gaussian.points import sobol_points
+from numpyro_vkf.inference.bank import Bank, Beliefs, new_bank, run_group
 from numpyro_vkf.inference.posterior import Posterior
-from numpyro_vkf.inference.sweeps import Handover, resume_filter, run_filter
 
-_GLOBAL_DRAWS = 64
 _POINTS = 1024  # over all draws, for a site that is not affine in the pair
 
 
 class FilterState(NamedTuple):
-    """All that `update` needs of the past. Axis 0 runs over the draws of the globals, except in `signature`."""
+    """All that `update` needs of the past."""
 
-    globals_: Array  # (draws, p), unconstrained
-    pair: Array  # (draws, series, d): the state after the last step, and that step's latent values
-    remainder: Array  # (draws, series, n): what rounding left out of that state's mean
-    root: Array  # (draws, series, n, n), of its covariance
-    memory: Array  # the encoder's
+    bank: Bank
+    beliefs: Beliefs
     signature: Array  # checksums of the pair's layout and of the params
+
+    def typical(self, posterior: Posterior) -> tuple[Globals, Array]:
+        """One filter's globals and coefficients, and its last pair (series, d)."""
+        coefficients = posterior.chain.named_coefficients(self.bank.coefficients[0, 0])
+        return posterior.named(self.bank.globals_[0]) | coefficients, self.beliefs.pair[0, 0]
 
 
 class Filtered(NamedTuple):
@@ -44,7 +42,7 @@ class Filtered(NamedTuple):
         quantiles: By site and then by level. The guide's `filter_quantiles` sets the levels.
         log_predictive: log p(y[t] | y[:t]), of shape (time, *series).
         pair_mean, pair_covariance: The Gaussian over (previous state, the step's latent values), unconstrained, of
-            shapes (time, *series, d) and (time, *series, d, d). The state is the per-series sites and then the
+            shapes (time, *series, d) and (time, *series, d, d). The state is the per-series shifts and then the
             carry. Sites are in the order of their names.
         state: What `update` continues from. Its size does not depend on the number of steps.
 
@@ -86,75 +84,60 @@ def signature(posterior: Posterior) -> Array:
     return jnp.array([np.uint32(zlib.crc32(posterior.chain.slot_names.encode())), checksum], jnp.uint32)
 
 
-def _draws_of_globals(posterior: Posterior) -> Array:
-    if (globals_ := posterior.learned.globals_) is None:
-        return jnp.zeros((1, 0))
-    size = len(globals_.loc)
-    points = normal_points(max(_GLOBAL_DRAWS, 2 ** (2 * size - 1).bit_length()), size)
-    return globals_.loc + jax.vmap(globals_.deviation)(jnp.asarray(points, float))
-
-
-def _given_globals(posterior: Posterior, vector: Array, noise: Array, state: FilterState | None) -> tuple[Any, Array]:
-    target, memory = posterior.resumed_target(vector, None if state is None else state.memory)
-    if state is None:
-        sweeps = run_filter(target, target.chain.prior_path(target.globals_))
-    else:
-        sweeps = resume_filter(target, Handover(state.pair, Belief(state.remainder, state.root)))
-    pairs, (pair, (remainder, root)) = sweeps.pairs, sweeps.handover
-    results = (
-        site_mixtures(target, pairs, noise),
-        step_objectives(posterior.chain, target, pairs),
-        pairs.mean,
-        (sweeps.change, sweeps.rounding),
-        FilterState(vector, pair, remainder, root, memory, jnp.zeros(0)),
-    )
-    return results, matmul(pairs.root, pairs.root.mT)
-
-
 @partial(jax.jit, static_argnums=2)
 def filter_chain(
     posterior: Posterior, state: FilterState | None, report: Report, smoothed: Array | None = None
 ) -> tuple[Filtered, Strain]:
     """Filter from the model's own start, or on from `state`. `smoothed` is a path to hold the filter against."""
     chain, rows = posterior.chain, slice(report.rows.start, report.rows.stop)
-    state = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, state)  # float32 may go on in float64
-    vectors = _draws_of_globals(posterior) if state is None else state.globals_
-    count, size = len(vectors), chain.shape[-1]
-    half = sobol_points(max(_POINTS // 2, count), size).reshape(count, -1, size)
-    noise = jnp.asarray(np.concatenate([half, -half], 1), float)
-    inputs = vectors, noise, None if state is None else state._replace(signature=jnp.zeros((count, 0)))
+    # A state that was left in float32 may go on in float64.
+    bank, beliefs = (new_bank(posterior), None) if state is None else jax.tree.map(lambda x: x.astype(float), state[:2])
+    (count, members), size = bank.log_weights.shape[:2], chain.shape[-1]
+    half = sobol_points(max(_POINTS // 2, 4 * count * members), size).reshape(count, members, -1, size)
+    inputs = bank, beliefs, jnp.asarray(np.concatenate([half, -half], 2), float)
 
     def add_chunk(covariance: Array, chunk: tuple) -> tuple[Array, Any]:
-        results, covariances = jax.vmap(partial(_given_globals, posterior))(*chunk)
-        return covariance + covariances.sum(0) / count, results
+        groups = jax.vmap(partial(run_group, posterior))(*chunk)
+        return covariance + groups.pair_covariance.sum(0) / count, groups._replace(
+            pair_covariance=jnp.zeros((at_once, 0))
+        )
 
-    chunks = count >> (posterior.chunk(count).bit_length() - 1)
-    inputs = jax.tree.map(lambda x: x.reshape(chunks, count // chunks, *x.shape[1:]), inputs)
-    covariance, results = lax.scan(add_chunk, jnp.zeros((*chain.shape, size)), inputs)
-    sites, objectives, means, strain, state = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
-    sites = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), sites)
+    at_once = min(count, 1 << (max(1, posterior.chunk(64) // members).bit_length() - 1))
+    inputs = jax.tree.map(lambda x: x.reshape(count // at_once, at_once, *x.shape[1:]), inputs)
+    covariance, groups = lax.scan(add_chunk, jnp.zeros((*chain.shape, size)), inputs)
+    groups = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), groups)
+    sites = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), groups.sites)
 
     def by_series(x: Array) -> Array:
         return x.reshape(len(x), *report.series_shape, *x.shape[2:])
 
-    pair_mean, used = Mixture(means, None).mean, np.flatnonzero(chain.used_slots())
-    apart = jnp.moveaxis(means - pair_mean, 0, -1)
-    covariance += matmul(apart, apart.mT) / count
-    objectives = objectives[:, rows].at[:, 0].add(objectives[:, : rows.start].sum(1))
+    pair_mean, used = Mixture(groups.pair_mean, None).mean, np.flatnonzero(chain.used_slots())
+    apart = (groups.pair_mean - pair_mean)[..., None]
+    covariance += jnp.mean(apart * apart.mT, 0)
+    log_predictive = groups.log_predictive[:, rows].at[:, 0].add(groups.log_predictive[:, : rows.start].sum(1))
     filtered = Filtered(
         mean={name: site.mean for name, site in sites.items()},
         sd={name: site.sd for name, site in sites.items()},
         quantiles={name: site.quantiles(report.levels) for name, site in sites.items()},
-        log_predictive=by_series(jax.nn.logsumexp(objectives, 0) - np.log(count)),
+        log_predictive=by_series(jax.nn.logsumexp(log_predictive, 0) - np.log(count)),
         pair_mean=by_series(pair_mean[rows, :, used]),
         pair_covariance=by_series(covariance[rows, :, used[:, None], used]),
-        state=state._replace(signature=signature(posterior)),
+        state=FilterState(groups.bank, groups.beliefs, signature(posterior)),
     )
     is_finite = jnp.isfinite(filtered.log_predictive).all() & jnp.isfinite(filtered.pair_mean).all()
-    change, rounding = jax.tree.map(lambda x: x.mean(0), strain)
+    change, rounding = jax.tree.map(lambda x: x.mean(0), (groups.change, groups.rounding))
     strain = Strain(jnp.where(is_finite, change.max(), jnp.nan), rounding)
     if smoothed is not None:
         variance = jnp.diagonal(covariance, axis1=-2, axis2=-1)
-        squared = jnp.where(variance > 0, (smoothed - pair_mean) ** 2 / variance, 0.0)
+        squared = jnp.where((variance > 0) & ~jnp.isnan(smoothed), (smoothed - pair_mean) ** 2 / variance, 0.0)
         strain = strain._replace(surprise=squared.clip(max=100).mean(0).max())  # one jump alone is no sign
     return filtered, strain
+
+
+def series_axes(filtered: Filtered, chain: Chain) -> Any:
+    """For each array of `filtered`, the axis that runs over the first plate of series."""
+    blocks = {name: block.axes for name, block, _ in chain.step_sites if name in filtered.mean}
+    axes = {name: series[0] + (series[0] < (time or 0)) for name, (time, _, series) in blocks.items()}
+    quantiles = {name: dict.fromkeys(filtered.quantiles[name], axis) for name, axis in axes.items()}
+    state: Any = FilterState(Bank(None, 2, 2), Beliefs(2, 2, 2, 2), None)  # type: ignore[arg-type]
+    return Filtered(axes, axes, quantiles, 1, 1, 1, state)  # type: ignore[arg-type]

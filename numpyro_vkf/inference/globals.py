@@ -44,15 +44,19 @@ class GlobalPosterior(NamedTuple):
         )
 
 
-def trainable(posterior: GlobalPosterior) -> dict[str, Weight]:
-    """Weights that start at `posterior`, and step in its own standard deviations."""
+def trainable(posterior: GlobalPosterior, scale: float) -> dict[str, Weight]:
+    """Weights that start at `posterior`, and step in its own standard deviations.
+
+    With minibatches, each of whose series stands for `scale`, the start is one batch's. Its centre is then off by
+    √scale sds, and needs longer steps. Its shape is about right, and shorter steps keep the noise out of it.
+    """
     loc, scale_tril, tails = (np.asarray(x, float) for x in posterior)
     # Bending one coordinate of a narrow ridge leaves the ridge, so tails step by its width.
     width = 1 / (np.linalg.norm(np.linalg.inv(scale_tril), axis=0) * np.linalg.norm(scale_tril, axis=1))
     return {
-        "loc": whitened(loc, _STEP * scale_tril),
-        "scale_tril": whitened_cholesky(scale_tril),
-        "tails": whitened(tails, _STEP * np.diag(width), np.eye(2)),
+        "loc": whitened(loc, _STEP * scale**0.5 * scale_tril),
+        "scale_tril": whitened_cholesky(scale_tril, scale**-0.5),
+        "tails": whitened(tails, _STEP * scale**-0.5 * np.diag(width), np.eye(2)),
     }
 
 

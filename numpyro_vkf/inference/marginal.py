@@ -13,11 +13,12 @@ from jax.flatten_util import ravel_pytree
 from numpyro_vkf.chain import Chain, Globals, has_one_mode, is_linear_gaussian
 from numpyro_vkf.eager import jit_once
 from numpyro_vkf.gaussian.smoother import smooth
+from numpyro_vkf.inference.coefficients import fit_coefficients
 from numpyro_vkf.inference.expansion import Target, expand
 from numpyro_vkf.inference.newton import Effort, Reference, settle
-from numpyro_vkf.inference.search import search
+from numpyro_vkf.inference.search import Start, search_all
 
-_EFFORT = Effort(50, 0.01)
+_EFFORT, _FOR_COEFFICIENTS = Effort(50, 0.01), Effort(25, 0.03)
 
 
 @jax.jit
@@ -26,9 +27,29 @@ def _log_marginal(chain: Chain, globals_: Globals, reference: Reference) -> tupl
 
     def value(globals_: Globals) -> Array:
         expansion = expand(Target(chain, globals_), reference.path, reference.spreads)
-        return smooth(expansion.factors, expansion.transition).log_evidence.sum() + chain.other_log_density(globals_)
+        log_evidence = smooth(expansion.factors, expansion.transition).log_evidence.sum()
+        return chain.scale * log_evidence + chain.other_log_density(globals_)
 
     return jax.value_and_grad(value)(globals_)
+
+
+@jit_once
+def _with_prior(chain: Chain, globals_: Globals, log_evidence: Array, slope: Globals) -> tuple[Array, Any]:
+    prior = jax.value_and_grad(chain.other_log_density)(globals_)
+    return jax.tree.map(lambda own, each: own + chain.scale * each, prior, (log_evidence.sum(), slope))
+
+
+def _evaluate(target: Target, start: Start) -> tuple[Array, Any, Start, bool]:
+    """The log marginal, its slope, the posterior that goes with it, and whether that has settled."""
+    chain, globals_ = target.chain, target.globals_
+    if start.coefficients is not None:
+        fit = fit_coefficients(target, start.coefficients, start.reference, _FOR_COEFFICIENTS)
+        value, slope = _with_prior(chain, globals_, fit.log_evidence, fit.slope)
+        return value, slope, Start(fit.reference, fit.coefficients), bool(fit.coefficients.change.max() < 0.5)
+    reference = settle(target, start.reference, Effort(1, 0.0) if is_linear_gaussian(chain) else _EFFORT)
+    is_settled = is_linear_gaussian(chain) or bool(reference.change.max() < 0.5)
+    value, slope = _log_marginal(chain, globals_, reference)
+    return value, slope, Start(reference), is_settled
 
 
 @jit_once
@@ -53,22 +74,19 @@ class Marginal:
 
         self.named = jax.jit(lambda vector: named(vector.astype(start.dtype)))
         self._pull_back = jax.jit(lambda vector, slope: jax.vjp(named, vector.astype(start.dtype))[1](slope)[0])
-        self.reference = search(self.target(self.start)).best
+        self.posterior = search_all(self.target(self.start), with_scores=False)[0]
         self.lowest = np.inf
 
     def target(self, vector: np.ndarray) -> Target:
         return Target(self.chain, self.named(vector))
 
     def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
-        target = self.target(vector)
-        reference = settle(target, self.reference, Effort(1, 0.0) if is_linear_gaussian(self.chain) else _EFFORT)
-        value, slope = _log_marginal(self.chain, target.globals_, reference)
-        value, slope = -float(value), -np.asarray(self._pull_back(vector, slope), float)
-        is_unsettled = not is_linear_gaussian(self.chain) and not np.max(reference.change) < 0.5
-        if is_unsettled or not (np.isfinite(value) and np.isfinite(slope).all()):
+        log_marginal, slope, posterior, is_settled = _evaluate(self.target(vector), self.posterior)
+        value, slope = -float(log_marginal), -np.asarray(self._pull_back(vector, slope), float)
+        if not (is_settled and np.isfinite(value) and np.isfinite(slope).all()):
             return np.inf, np.zeros_like(slope)
         if value < self.lowest:
-            self.lowest, self.reference = value, reference
+            self.lowest, self.posterior = value, posterior
         return value, slope
 
     def prior_sd(self) -> np.ndarray:
@@ -81,7 +99,7 @@ class Marginal:
     def search_again(self, vector: np.ndarray) -> None:
         """As the globals move, another mode of the path may overtake the one being followed."""
         if not has_one_mode(self.chain):
-            self.reference = search(self.target(vector), self.reference).best
+            self.posterior = search_all(self.target(vector), self.posterior, with_scores=False)[0]
 
     def fork(self) -> "Marginal":
         """A copy for a descent from elsewhere."""

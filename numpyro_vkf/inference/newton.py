@@ -32,7 +32,7 @@ class Reference(NamedTuple):
 
 class Effort(NamedTuple):
     iterations: int
-    tolerance: float
+    tolerance: float | Array
 
 
 FROM_SCRATCH = Effort(200, 0.003)

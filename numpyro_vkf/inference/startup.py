@@ -18,7 +18,7 @@ _APART = 6.0  # sds between two modes
 _RIVAL = 1.5  # nats of posterior mass between two modes that both matter
 
 
-class Start(NamedTuple):
+class StartingPoint(NamedTuple):
     posterior: GlobalPosterior
     params: dict[str, Any]  # the model's own
 
@@ -119,7 +119,9 @@ def _other_starts(marginal: Marginal) -> Iterator[tuple[Marginal, np.ndarray, np
         yield fork, _descend(fork, point, root, tolerance=0.05), root
 
 
-def fit_start(chain: Chain, sites: Globals, params: Globals, transforms: Mapping[str, Any], fixed: Globals) -> Start:
+def fit_start(
+    chain: Chain, sites: Globals, params: Globals, transforms: Mapping[str, Any], fixed: Globals
+) -> StartingPoint:
     """The best mode from several starts. `params` are fitted too, within `transforms`."""
     marginal = Marginal(chain, sites, params, transforms, fixed)
     size = sum(np.size(value) for value in sites.values())
@@ -156,4 +158,4 @@ def fit_start(chain: Chain, sites: Globals, params: Globals, transforms: Mapping
     upper = np.linalg.qr(best.root.T).R
     parts = best.point[:size], upper.T * np.sign(np.diag(upper)), np.zeros((size, 2))
     fitted = marginal.named(best.point)
-    return Start(GlobalPosterior(*map(jnp.asarray, parts)), {name: fitted[name] for name in params})
+    return StartingPoint(GlobalPosterior(*map(jnp.asarray, parts)), {name: fitted[name] for name in params})

@@ -120,8 +120,8 @@ def run_filter(
             rounding(chain, expansion, path),
             _handover(*jax.tree.map(lambda x: x[-1], (path, expansion.at.following, pairs, transition))),
         )
-        old, new = (progress.tilt, progress.roots), (tilt, None if progress.roots is None else pairs.root)
-        kept = jax.tree.map(lambda old, new: jnp.where(is_settled.T, old.T, new.T).T, old, new)
+        latest = tilt, None if progress.roots is None else pairs.root
+        kept = jax.tree.map(lambda old, new: jnp.where(is_settled.T, old.T, new.T).T, progress[-2:], latest)
         return result, _Progress(jnp.nan_to_num(step), length, waited, is_settled, *kept)
 
     zeros = jnp.zeros(grid)

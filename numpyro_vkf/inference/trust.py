@@ -17,7 +17,7 @@ from numpyro_vkf.inference.conditional import Conditional, draw_path
 from numpyro_vkf.inference.expansion import Expansion, Target, expand, rounding
 from numpyro_vkf.inference.filtering import Strain
 from numpyro_vkf.inference.newton import Reference
-from numpyro_vkf.inference.search import Found
+from numpyro_vkf.inference.search import Start
 
 _LARGEST_ROUNDING = 0.06  # one unit in the last place, in sds: noise of 2e-6 times the state, in float32
 _LARGEST_DRIFT = 0.05  # in posterior sds
@@ -28,18 +28,33 @@ _LARGEST_DISAGREEMENT = 0.3
 _LARGEST_SURPRISE = 3.0
 
 
+class Worst(NamedTuple):
+    """Of the series. The others stay on their devices."""
+
+    value: Array
+    series: Array  # -1 if there is only one
+
+    @staticmethod
+    def of(values: Array) -> "Worst":
+        return Worst(jnp.where(jnp.isnan(values), jnp.inf, values).max(), jnp.argmax(values) - (len(values) == 1))
+
+    @property
+    def where(self) -> str:
+        return f" in series {self.series}" if self.series >= 0 else ""
+
+
 class Doubts(NamedTuple):
     rounding: dict[str, Array]  # by term: the RMS spacing of floats, in units of its noise
     drift: Array  # between the guide's states and those that the model recomputes, in posterior sds
     funnel: dict[str, Array]  # by latent term: the log of how much too narrow its uncertain scale makes the path
-    shortfall: Array  # (series,): nats per step by which real draws fit a curved model worse than its expansion
-    change: Array  # (series,)
-    disagreement: Array  # (series,)
+    shortfall: Worst  # nats per step by which real draws fit a curved model worse than its expansion
+    change: Worst
+    disagreement: Worst
 
 
 @jit_once
-def _measure(target: Target, found: Found) -> Doubts:
-    chain, best = target.chain, found.best
+def _measure(target: Target, start: Start, disagreement: Array) -> Doubts:
+    chain, best = target.chain, start.reference
     expansion = expand(target, best.path, best.spreads)
     replayed = target.evaluate(chain.replay(target.globals_, best.path))
     drift = jnp.zeros(())
@@ -53,7 +68,9 @@ def _measure(target: Target, found: Found) -> Doubts:
     scaled = [name for name, term in chain.terms.items() if term.family.is_latent and any(term.family.is_scale)]
     funnel = {name: _funnel(chain, expansion, best.roots, name) for name in scaled}
     shortfall = _shortfall(target, expansion, best) if is_curved(chain) else jnp.zeros_like(best.change)
-    return Doubts(rounding(chain, expansion, best.path), drift, funnel, shortfall, best.change, found.disagreement)
+    change = best.change if start.coefficients is None else jnp.maximum(best.change, start.coefficients.change)
+    by_series = Worst.of(jnp.abs(shortfall)), Worst.of(change), Worst.of(disagreement)
+    return Doubts(rounding(chain, expansion, best.path), drift, funnel, *by_series)
 
 
 def _shortfall(target: Target, expansion: Expansion, best: Reference) -> Array:
@@ -103,15 +120,11 @@ def _raise_for_rounding(spacings: dict[str, Array]) -> None:
 
 
 def _raise_for(doubts: Doubts, sites: str) -> None:
-    more_precision = _more_precision(doubts.change)
-
-    def where(values: Array) -> str:
-        return f" in series {int(np.argmax(np.nan_to_num(values, nan=np.inf)))}" if len(values) > 1 else ""
-
+    more_precision = _more_precision(doubts.drift)
     _raise_for_rounding(doubts.rounding)
-    if not np.max(doubts.change) < _LARGEST_CHANGE:
+    if not doubts.change.value < _LARGEST_CHANGE:
         raise InferenceError(
-            f"The search for the posterior of {sites} did not converge{where(doubts.change)}. The model may be "
+            f"The search for the posterior of {sites} did not converge{doubts.change.where}. The model may be "
             "unstable at the current values of its globals, or its posterior far from any Gaussian. Check the priors "
             f"against the data, pass plausible globals with `init_loc_fn=init_to_value(values=...)`{more_precision}; "
             "failing that, use NUTS."
@@ -122,9 +135,9 @@ def _raise_for(doubts: Doubts, sites: str) -> None:
             "rounding alone, as the dynamics are unstable or the observations very precise. Sample the state "
             f"itself instead of its innovations (the centred form){more_precision}."
         )
-    if np.max(doubts.disagreement) > _LARGEST_DISAGREEMENT:
+    if doubts.disagreement.value > _LARGEST_DISAGREEMENT:
         raise InferenceError(
-            f"The posterior of {sites} has several modes of similar weight{where(doubts.disagreement)}: searches "
+            f"The posterior of {sites} has several modes of similar weight{doubts.disagreement.where}: searches "
             "from different starts disagree, and the guide can hold only one. Break the symmetry with a tighter "
             "prior on the initial state or a constraint on a sign, or use a particle method."
         )
@@ -135,16 +148,16 @@ def _raise_for(doubts: Doubts, sites: str) -> None:
                 "uncertain to tell that scale, so the guide's sds would be too small. "
                 "Make that scale a global, or keep the changing scale for the observations only; or use NUTS."
             )
-    if not np.max(np.abs(doubts.shortfall)) < _LARGEST_SHORTFALL:
+    if not doubts.shortfall.value < _LARGEST_SHORTFALL:
         raise InferenceError(
-            f"The model is too far from linear over the posterior of {sites}{where(doubts.shortfall)} for the guide "
+            f"The model is too far from linear over the posterior of {sites}{doubts.shortfall.where} for the guide "
             "to follow, as when latent values multiply each other. Write a scale mixture as one heavy-tailed site, "
             "such as `dist.StudentT`; otherwise use NUTS."
         )
 
 
-def require_trust(target: Target, found: Found) -> None:
-    doubts = _measure(target, found)
+def require_trust(target: Target, start: Start, disagreement: Array) -> None:
+    doubts = _measure(start.complete(target), start, disagreement)
     sites = ", ".join(f"'{name}'" for name, term in target.chain.terms.items() if term.family.is_latent)
     require(lambda doubts: _raise_for(doubts, sites), doubts)
 

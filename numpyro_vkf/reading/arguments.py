@@ -1,12 +1,18 @@
 """A model's arguments, and made-up variations of them that show how the model uses them."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from numpyro_vkf.eager import is_spread
+
+_MOST_GUESSES = 64
+
+ArgumentAxes = dict[int, int]  # by the position of an argument's leaf
 MODEL_COMPLAINTS = (TypeError, ValueError, IndexError, KeyError, AssertionError, RuntimeError)  # of made-up arguments
 
 
@@ -22,12 +28,32 @@ class Arguments(NamedTuple):
         leaves, tree = jax.tree.flatten(self)
         return jax.tree.unflatten(tree, [changes[i](x) if i in changes else x for i, x in enumerate(leaves)])
 
+    def one_shard(self) -> "Arguments":
+        """The part of each array that lies on this host's first device."""
+        return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)) if is_spread(x) else x, self)
+
+    def at(self, axes: ArgumentAxes, index: np.ndarray) -> "Arguments":
+        return self.change({position: partial(_take, index=index, axis=axis) for position, axis in axes.items()})
+
 
 Features = Callable[[Any, Arguments], Any]  # what an encoder reads of a chain's arguments, or None
 
 
-def take(leaf: Any, index: np.ndarray, axis: int) -> Any:
-    """`np.take` for arrays and tables. A number is taken to count the steps."""
+def guess_axes(arguments: Arguments, length: int) -> Iterator[ArgumentAxes]:
+    """Ways that the arguments may run over `length` things: first with most arrays, fewest integers, earliest axes."""
+    options: dict[int, list[tuple[int | None, int]]] = {}  # each axis, and the cost of choosing it
+    for position, leaf in enumerate(jax.tree.leaves(arguments)):
+        if type(leaf) is int and leaf == length:
+            options[position] = [(None, 0), (0, 1)]
+        elif axes := [(axis, axis) for axis, size in enumerate(np.shape(leaf)) if size == length]:
+            options[position] = [*axes, (None, 100)]
+    guesses = itertools.islice(itertools.product(*options.values()), 100_000)
+    ranked = sorted(guesses, key=lambda guess: sum(cost for _, cost in guess))[:_MOST_GUESSES]
+    return ({p: axis for p, (axis, _) in zip(options, guess) if axis is not None} for guess in ranked)
+
+
+def _take(leaf: Any, index: np.ndarray, axis: int) -> Any:
+    """`np.take` for arrays and tables. An integer is taken to count the entries."""
     return len(index) if np.ndim(leaf) == 0 else leaf.take(index, axis=axis)
 
 

@@ -64,7 +64,7 @@ def observed_density(fn: Any, mask: Any, value: Array, scale: Any) -> Density:
     if mask is not True and not isinstance(fn, dist.Unit):
         seen = jnp.reshape(mask, jnp.shape(mask) + (1,) * fn.event_dim)
         value = jnp.where(seen, value, fn.support.feasible_like(value))
-    weight = jnp.asarray(mask, float) * (1.0 if scale is None else scale)
+    weight = jnp.asarray(mask, float) * scale
     if isinstance(fn, dist.LogNormal):
         return _centred(Density(dist.Normal(fn.loc, fn.scale), jnp.log(value), weight, -jnp.log(value)))
     return _centred(Density(fn, value, weight))

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.chain import is_linear_gaussian
+from numpyro_vkf.eager import is_concrete, jit_once
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.grid import Block
 from numpyro_vkf.reading.arguments import Arguments, Features
@@ -29,10 +30,33 @@ class Split(NamedTuple):
     later: dict[str, tuple]  # by site: the index of its elements after the history
 
 
+def end_at_last_observations(model: Callable[[], Any], reading: Reading) -> Reading:
+    """Leave each series' padding to the model. A Gaussian fitted to it would bend the steps before it too."""
+    chain, masks = reading.chain, reading.chain.program.graph.output_shapes.masks
+    is_masked = any(masks[name].size > 1 for name, term in chain.terms.items() if not term.family.is_latent)
+    if not is_masked or is_linear_gaussian(chain.without_observations()):
+        return reading
+    live, is_whole = _find_live(chain, reading.start)
+    return (
+        reading
+        if is_concrete(is_whole) and is_whole
+        else reading._replace(chain=_with_future(model, reading, live, {}))
+    )
+
+
+@jit_once
+def _find_live(chain: TracedChain, start: dict[str, Any]) -> tuple[Array, Array]:
+    at = chain.evaluate(start, jnp.zeros(chain.shape))
+    terms = {name: term for name, term in chain.terms.items() if not term.family.is_latent}
+    seen = sum(term.placement.total(term.family.weight(at.densities[name])) for name, term in terms.items())
+    live = (jax.lax.cummax(jnp.asarray(seen), reverse=True) > 0).at[0].set(True)
+    return live, live.all()
+
+
 def _with_future(model: Callable[[], Any], reading: Reading, live: Any, observed: Mapping[str, Any]) -> TracedChain:
     """`observed` marks the observations to draw too."""
     chain = reading.chain
-    ahead = {s.name: s.block.gather(~live) for s in chain.structure.latents if _has_time(s.block)} | dict(observed)
+    ahead = {s.name: s.block.gather(~live) for s in chain.structure.latents if s.block.steps.stop > 1} | dict(observed)
     inputs = jax.eval_shape(lambda: chain.inputs(reading.start, jnp.zeros(chain.shape)) | {AHEAD: ahead})
     program = trace(lambda given: run_model(model, given, reading.survey), inputs)
     return dataclasses.replace(chain, future=Future(jnp.asarray(live), ahead, program))
@@ -52,11 +76,15 @@ def split(model: Callable, arguments: Arguments, reading: Reading, num_observed:
         )
     live: Any = np.broadcast_to(np.arange(chain.shape[0])[:, None] < rows[-horizon], chain.shape[:2])
     later, shapes = _later_elements(reading, live, horizon), chain.program.graph.output_shapes.values
-    observed = {name: np.zeros(shapes[name].shape, bool) for name in survey.named("observed") if later.get(name)}
+    observed: dict[str, Any] = {
+        name: np.zeros(shapes[name].shape, bool) for name in survey.named("observed") if later.get(name)
+    }
     for name, mask in observed.items():
         mask[later[name]] = True
     check_data(chain.program, inputs, survey, observed)
     _require_covariates(chain.program, inputs)
+
+    live = live if chain.live is None else live & chain.live
 
     def continued(arguments: Arguments) -> tuple[TracedChain, Any]:
         return _with_future(arguments.bind(model), reading, live, observed), features(chain, arguments)
@@ -67,15 +95,14 @@ def split(model: Callable, arguments: Arguments, reading: Reading, num_observed:
     return Split(reading._replace(chain=whole[0]), {name: index for name, index in later.items() if name in kept})
 
 
-def _has_time(place: Any) -> bool:
-    return not isinstance(place, Block) or place.axes.time is not None
-
-
 def _later_elements(reading: Reading, live: Any, horizon: int) -> dict[str, tuple]:
     """For each site, an index. It is () for one with no time axis. A site is left out where that axis is in doubt."""
     chain, layout, rows = reading.chain, reading.layout, reading.observed_rows
-    shapes, later = chain.program.graph.output_shapes.values, {}
-    places = {name: Block(shapes[name].shape, axes, live.shape) for name, axes in layout.value_axes.items()}
+    shapes = chain.program.graph.output_shapes.values
+    later: dict[str, tuple] = {}
+    places: dict[str, Any] = {
+        name: Block(shapes[name].shape, axes, live.shape) for name, axes in layout.value_axes.items()
+    }
     places |= {slots.name: slots.block for slots in chain.structure.latents}
     places |= {name: term.placement for name, term in chain.terms.items() if not term.family.is_latent}
     for name, site in reading.survey.sites.items():

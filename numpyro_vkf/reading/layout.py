@@ -41,6 +41,7 @@ class Layout(NamedTuple):
     series_plates: tuple[str, ...]
     entry_rows: dict[str, int]  # by carry: the row whose pair gives its first state
     unobserved_rows: tuple[int, int]  # before and after the observations
+    coefficients: tuple[str, ...] = ()  # the per-series sites that are more than shifts
 
 
 def chain_carries(survey: Survey, carries: Iterable[Carry], shapes: Mapping[str, Any]) -> list[Carry]:

@@ -19,7 +19,7 @@ from numpyro_vkf.reading.curvature import classify
 from numpyro_vkf.reading.influence import Probe, Reach, scramble
 from numpyro_vkf.reading.labels import label_outputs
 from numpyro_vkf.reading.layout import Layout, chain_carries, find_layout
-from numpyro_vkf.reading.program import Program, trace
+from numpyro_vkf.reading.program import Carry, Program, indexed_by, trace
 from numpyro_vkf.reading.sites import KEY, Survey, run_model
 from numpyro_vkf.reading.traced_chain import Slots, Structure, TracedChain
 from numpyro_vkf.reading.tracing import TracedModel
@@ -30,7 +30,7 @@ class Reading(NamedTuple):
     layout: Layout
     survey: Survey
     roles: dict[str, str]  # of every latent site, in the model's order
-    start: dict[str, Any]  # the global sites, unconstrained, and the model's params
+    start: dict[str, Any]  # the global sites and coefficients, unconstrained, and the model's params
 
     @property
     def series_shape(self) -> tuple[int, ...]:
@@ -86,15 +86,41 @@ def _move_off_centre(probe: Probe) -> Probe:
     return dataclasses.replace(probe, latents=latents, previous=previous, fixed=probe.fixed | params)
 
 
+def _probe(traced: TracedModel, start: dict[str, Any], carries: list[Carry]) -> Probe:
+    survey, graph = traced.survey, traced.program.graph
+    deterministic = [
+        name
+        for name in survey.named("deterministic")
+        if isinstance(shape := graph.output_shapes.values[name], jax.ShapeDtypeStruct)
+        and shape.dtype.kind == "f"
+        and KEY not in graph.output_sources.values[name]
+    ]
+    latents = {name: start[name] for name in graph.output_shapes.unconstrained}
+    fixed = {name: value for name, value in start.items() if name not in latents}
+    families = tuple(traced.families(latents).items())
+    previous: dict[str, Any] = dict.fromkeys((carry.name for carry in carries), 0.0)
+    return _move_off_centre(Probe(traced.program, fixed, latents, previous, families, tuple(deterministic)))
+
+
+def _loosened(layout: Layout, traced: TracedModel) -> Layout:
+    """`layout` for other data, which may say which step an observation outside a scan belongs to."""
+    indexed = {indexed_by(name) for name, role in layout.roles.items() if role != "global"}
+    sources = traced.program.graph.output_sources.densities
+    outside = [name for name in traced.survey.named("observed") if not traced.survey.sites[name].is_scanned]
+    loose = [name for name in outside if any(indexed & leaf for leaf in jax.tree.leaves(sources[name]))]
+    return layout._replace(term_axes=layout.term_axes | dict.fromkeys(layout.term_axes.keys() & set(loose)))
+
+
 def read_chain(
     traced: TracedModel,
     local_sites: Collection[str],
     known_globals: Collection[str],
+    known_coefficients: Collection[str],
     earlier: Reading | None,
     *,
     is_made_up: bool = False,
 ) -> Reading:
-    """`known_globals` stay global. Data that are tracers take the layout of an `earlier` reading.
+    """Known globals and coefficients stay so. Tracers and shards take the layout of an `earlier` reading.
 
     Data that are made up, to find the model's structure, are not checked.
     """
@@ -103,44 +129,41 @@ def read_chain(
     start = _starting_values(traced.start)
     latents = {name: start[name] for name in survey.named("latent") if name not in survey.predicted}
     carries = chain_carries(survey, graph.carries, latents)
-    deterministic = [
-        name
-        for name in survey.named("deterministic")
-        if isinstance(shape := graph.output_shapes.values[name], jax.ShapeDtypeStruct)
-        and shape.dtype.kind == "f"
-        and KEY not in graph.output_sources.values[name]
-    ]
-    fixed = {name: value for name, value in start.items() if name not in latents}
-    families = tuple(traced.families(latents).items())
-    previous: dict[str, Any] = dict.fromkeys((carry.name for carry in carries), 0.0)
-    probe = _move_off_centre(Probe(traced.program, fixed, latents, previous, families, tuple(deterministic)))
-
-    if traced.is_concrete:
-        if not is_made_up:
-            refusals.check_data(traced.program, start, survey)
+    if traced.is_concrete and not is_made_up:
+        refusals.check_data(traced.program, start, survey)
+    if traced.is_local:
+        probe = _probe(traced, start, carries)
         layout, steps, members = find_layout(probe, survey, carries, local_sites, known_globals)
+        known = [name for name in known_coefficients if layout.roles.get(name) == "series"]
+        layout, labels = layout._replace(coefficients=tuple(known)), [steps, *members]
     elif earlier is None:
         raise ModelError(
             "AutoVKF must see real data before it is given tracers. Call `svi.init`, `svi.run` or the guide's method "
             "once outside `jax.jit`, or close over the data instead of passing them to the jitted function."
         )
     else:
-        # Outside a scan, the data may say which step an observation belongs to.
-        layout, sites = earlier.layout, survey.sites
-        loose = [name for name in layout.term_axes if sites[name].kind == "observed" and not sites[name].is_scanned]
-        layout = layout._replace(term_axes=layout.term_axes | dict.fromkeys(loose))
-        steps, members = label_outputs(probe, layout.axes, layout.roles, len(layout.series_plates))
+        layout, labels = _loosened(earlier.layout, traced), []
+        if None in layout.term_axes.values():
+            steps, members = label_outputs(
+                _probe(traced, start, carries), layout.axes, layout.roles, len(layout.series_plates)
+            )
+            labels = [steps, *members]
 
-    global_names = [name for name in latents if layout.roles[name] == "global"] + survey.named("param")
-    globals_ = {name: start[name] for name in global_names}
-    chain = _build_chain(traced, layout, globals_, [steps, *members])
-    refusals.check_structure(chain, layout, survey, graph, globals_)
-    if traced.is_concrete or earlier is None:
-        chain = classify(chain, {name: (probe.fixed | probe.latents)[name] for name in globals_}, layout.roles)
-        if not is_made_up:
-            refusals.check_masks(chain, globals_, survey)
-    else:
-        chain = _with_curvature_of(chain, earlier.chain)
+    refusals.check_scales(survey, layout)
+    while True:
+        given = [name for name in latents if layout.roles[name] == "global" or name in layout.coefficients]
+        globals_ = {name: start[name] for name in given + survey.named("param")}
+        chain = _build_chain(traced, layout, globals_, labels)
+        refusals.check_structure(chain, layout, survey, graph, globals_)
+        if earlier is not None and not traced.is_local:
+            chain = _with_curvature_of(chain, earlier.chain)
+            break
+        chain, more = classify(chain, {name: (probe.fixed | probe.latents)[name] for name in globals_}, layout.roles)
+        if not more:
+            break
+        layout = layout._replace(coefficients=(*layout.coefficients, *more))
+    if traced.is_concrete and not is_made_up:
+        refusals.check_masks(chain, globals_, survey)
     return Reading(chain, layout, survey, _all_roles(traced, layout), globals_)
 
 
@@ -188,14 +211,15 @@ def _build_chain(traced: TracedModel, layout: Layout, globals_: dict[str, Any], 
             start = slots[-1].cells[2].stop
         return slots, start
 
-    per_series, constants = side_by_side(by_role["series"], 0)
+    coefficients, _ = side_by_side([name for name in by_role["series"] if name in layout.coefficients], 0)
+    per_series, constants = side_by_side([name for name in by_role["series"] if name not in layout.coefficients], 0)
     initial, first_size = side_by_side(in_row_zero, constants)
     carries, states = side_by_side(by_role[None], constants)
     states = max(states, first_size - side_by_side(in_later_rows, 0)[1], 1)  # row 0 must fit in a pair
     path, size = side_by_side(in_later_rows, states)
 
     terms = {}
-    for name, family in traced.families([name for name in axes if name in layout.roles]).items():
+    for name, family in traced.families([slots.name for slots in per_series + initial + path]).items():
         placement: Block | Scatter
         if (term_axes := layout.term_axes[name]) is not None:
             placement = Block(family.shape, term_axes, grid)
@@ -205,6 +229,12 @@ def _build_chain(traced: TracedModel, layout: Layout, globals_: dict[str, Any], 
                 cell = cell * count + reach.terms[name].clip(0)
             placement = Scatter(cell, grid)
         terms[name] = Term(placement, family, is_affine=False, is_curved=True)
+
+    series_sites = []
+    for name, family in traced.families(layout.coefficients).items():
+        if name not in terms:
+            series_sites.append((name, family.is_latent, Block(family.shape, refusals.regular(name, layout), grid)))
+    placed = terms.keys() | {name for name, *_ in series_sites}
 
     stepwise = {name: axes[name] for name in by_role["path"]} | layout.value_axes
     blocks = {name: Block(graph.output_shapes.values[name].shape, a, grid) for name, a in stepwise.items()}
@@ -216,10 +246,19 @@ def _build_chain(traced: TracedModel, layout: Layout, globals_: dict[str, Any], 
         latents=tuple(per_series + initial + path),
         carries=tuple(carries),
         entry_rows=tuple(layout.entry_rows[name] for name in by_role[None]),
-        other_sites=tuple((name, survey.sites[name].kind == "latent") for name in with_density if name not in terms),
+        other_sites=tuple((name, survey.sites[name].kind == "latent") for name in with_density if name not in placed),
+        coefficients=tuple(coefficients),
+        series_sites=tuple(series_sites),
+        scale=survey.series_scale,
         reported=tuple(survey.named("latent") + survey.named("deterministic")),
         step_sites=tuple(StepSite(name, b, False) for name, b in blocks.items() if b.axes.time is not None),
         has_affine_transition=False,
     )
-    centres = trace(lambda given: run_model(traced.model, given, survey).unconstrained, globals_)
-    return TracedChain(traced.program, centres, terms, structure)
+
+    def centres(names: Collection[str]) -> Program:
+        return trace(
+            lambda given: run_model(traced.model, given, survey).unconstrained, {n: globals_[n] for n in names}
+        )
+
+    shared = centres(globals_.keys() - set(layout.coefficients)) if coefficients else None
+    return TracedChain(traced.program, centres(globals_), shared, terms, structure)

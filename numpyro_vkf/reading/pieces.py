@@ -4,9 +4,8 @@ A piece's arguments are stretched to a longer series and varied. The model can b
 series, alone, gives the densities that it has in the whole.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -20,7 +19,16 @@ from numpyro_vkf.chain import Chain, Globals
 from numpyro_vkf.eager import jit_once
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.grid import Block
-from numpyro_vkf.reading.arguments import MODEL_COMPLAINTS, Arguments, Features, distant, nearby, take, vary
+from numpyro_vkf.reading.arguments import (
+    MODEL_COMPLAINTS,
+    ArgumentAxes,
+    Arguments,
+    Features,
+    distant,
+    guess_axes,
+    nearby,
+    vary,
+)
 from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.layout import chain_carries
 from numpyro_vkf.reading.model import Reading, read_like
@@ -30,9 +38,7 @@ from numpyro_vkf.reading.tracing import TracedModel
 # slow trend or a late break.
 _SHORT, _LONG = 11, (10_007, 1009, 101)
 _LONG_NUMBERS = 2**21
-_MOST_GUESSES = 64
 
-TimeAxes = dict[int, int]  # by the position of an argument's leaf
 
 _OR_REFILTER = "Or call `filter` on the whole series each time."
 
@@ -41,23 +47,6 @@ def _count_steps(traced: TracedModel) -> int:
     graph = traced.program.graph
     carries = chain_carries(traced.survey, graph.carries, graph.output_shapes.unconstrained)
     return max((carry.shape[0] for carry in carries), default=0)
-
-
-def _guesses(arguments: Arguments, steps: int) -> Iterator[TimeAxes]:
-    """Every way that the arguments may run over time: first the most arrays, the fewest integers, the earliest axes."""
-    options: dict[int, list[tuple[int | None, int]]] = {}  # each axis, and the cost of choosing it
-    for position, leaf in enumerate(jax.tree.leaves(arguments)):
-        if type(leaf) is int and leaf == steps:
-            options[position] = [(None, 0), (0, 1)]
-        elif axes := [(axis, axis) for axis, size in enumerate(np.shape(leaf)) if size == steps]:
-            options[position] = [*axes, (None, 100)]
-    guesses = itertools.islice(itertools.product(*options.values()), 100_000)
-    ranked = sorted(guesses, key=lambda guess: sum(cost for _, cost in guess))[:_MOST_GUESSES]
-    return ({p: axis for p, (axis, _) in zip(options, guess) if axis is not None} for guess in ranked)
-
-
-def _at(arguments: Arguments, axes: TimeAxes, index: np.ndarray) -> Arguments:
-    return arguments.change({position: partial(take, index=index, axis=axis) for position, axis in axes.items()})
 
 
 class Pieces:
@@ -75,7 +64,7 @@ class Pieces:
                 f"`update` calls the model on the new steps alone, which failed ({type(error).__name__}: {error}). "
                 f"Keep the time axis, as in `y[t : t + 1]`. {_OR_REFILTER}"
             ) from error
-        self._axes = next(filter(self._stretches, _guesses(piece, self.steps)), {})
+        self._axes = next(filter(self._stretches, guess_axes(piece, self.steps)), {})
         if not self._axes:
             raise ModelError(
                 f"`update` calls the model on the new steps alone. It made {self.steps} steps of them, and that number "
@@ -87,10 +76,10 @@ class Pieces:
         self.reading = read(self.arguments)
         _require_even_steps(self.reading)
 
-    def _stretches(self, axes: TimeAxes) -> bool:
+    def _stretches(self, axes: ArgumentAxes) -> bool:
         """Whether these axes lengthen the chain, and no site along more than one axis."""
         try:
-            traced = self._trace(_at(self._piece, axes, np.arange(2 * _SHORT) % self.steps))
+            traced = self._trace(self._piece.at(axes, np.arange(2 * _SHORT) % self.steps))
             shapes = [jax.tree.leaves(t.program.graph.output_shapes.densities) for t in (traced, self._traced)]
             is_one_axis = all(np.not_equal(new.shape, old.shape).sum() <= 1 for new, old in zip(*shapes))
             return is_one_axis and _count_steps(traced) == 2 * _SHORT
@@ -98,7 +87,7 @@ class Pieces:
             return False
 
     def _made_up(self, length: int, change: Callable) -> Arguments:
-        stretched = _at(self._piece, self._axes, np.arange(length) % self.steps)
+        stretched = self._piece.at(self._axes, np.arange(length) % self.steps)
         return stretched.change(dict.fromkeys(self._axes, partial(vary, change=change)))
 
     def read(self, piece: Arguments) -> Reading:
@@ -126,16 +115,16 @@ class Pieces:
     def _find_change(self, globals_: Globals, pair: Array, features: Features, whole: Arguments, half: int) -> str:
         """Something that differs between `whole` and one of its halves alone."""
 
-        def by_row(arguments: Arguments, *point: Any) -> dict[str, np.ndarray]:
+        def by_row(arguments: Arguments, globals_: Globals, path: Any) -> dict[str, np.ndarray]:
             chain = self.read(arguments).chain
-            return jax.device_get(_by_row(chain, *point, features(chain, arguments)))
+            return jax.device_get(_by_row(chain, globals_, path, features(chain, arguments)))
 
         path = _near(pair, jnp.zeros(2 * half + 1), np.arange(pair.shape[1]) >= self.reading.chain.constants)
         # A small difference of large numbers has more rounding error than its own size suggests.
         expected, jittered = by_row(whole, globals_, path), by_row(whole, *_jitter((globals_, path)))
         for start in (0, half):
             rows = np.append(0, np.arange(start, start + half) + 1)
-            found = by_row(_at(whole, self._axes, rows[1:] - 1), globals_, np.asarray(path)[rows])
+            found = by_row(whole.at(self._axes, rows[1:] - 1), globals_, np.asarray(path)[rows])
             skip = int(start > 0)  # a later piece takes its row 0 from the filter
             for name, values in found.items():
                 if not _agree(values[skip:], expected[name][rows[skip:]], jittered[name][rows[skip:]]):
@@ -171,6 +160,7 @@ def _by_row(chain: Chain, globals_: Globals, path: Array, features: Array | None
         results[f"site '{name}'"] = block.pad(block.pack(at.coordinates[name]))
         results[f"the density of site '{name}'"] = block.pad(block.pack(log_density))
     results |= {f"the value of site '{name}'": b.pad(b.pack(values[name])) for name, b, _ in chain.step_sites}
+    results["the per-series sites' density"] = chain.series_log_density(globals_)
     results["the state"] = at.following
     if features is not None:
         results["the encoder's features"] = jnp.pad(features, ((1, 0), (0, 0), (0, 0)))

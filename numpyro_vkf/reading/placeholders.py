@@ -88,7 +88,7 @@ def check_placeholders(
     """Raises if a forecast would rest on the placeholders. Returns the deterministic sites that merely show them."""
     chain, (values, basis) = whole[0], jax.device_get(_outcome(whole, inputs))
     assert chain.future is not None
-    observed = {name: chain.future.ahead[name] for name in chain.future.program.graph.outputs.drawn}
+    observed: dict[str, Any] = {name: chain.future.ahead[name] for name in chain.future.program.graph.outputs.drawn}
     touched: set[str] = set()
     for position, leaf in enumerate(jax.tree.leaves(arguments)):
         shape = np.shape(leaf)

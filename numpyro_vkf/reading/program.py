@@ -16,6 +16,8 @@ from jax.extend.core import Literal
 
 Sources = frozenset[str]
 
+_INDEXING = ("gather", "scatter", "dynamic_", "dot_general", "conv_", "sort")
+
 
 class Carry(NamedTuple):
     """One array that a recursion carries."""
@@ -111,6 +113,11 @@ def trace(function: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> 
         return Program(graph, [c if isinstance(c, jax.Array) else jnp.array(c) for c in closed.consts])
 
 
+def indexed_by(name: str) -> str:
+    """A source that marks what `name` reaches through an operation that data may steer, such as `name[index]`."""
+    return f"indexed {name}"
+
+
 def affine_outputs(function: Callable[[Array], Any], like: Any) -> Any:
     """For each output, whether it is affine by construction: its derivative never reads the point."""
 
@@ -155,8 +162,14 @@ def _sources(jaxpr: Any, labels: Sequence[Sources], address: tuple[int, ...], re
                     break
                 carries = grown
             results[: len(carries)] = carries
+            # Within one step, indexing cannot change which step a value belongs to.
+            plain = frozenset().union(*operands)
+            results = [result & plain for result in results]
         else:
-            results = [frozenset().union(*operands)] * len(equation.outvars)
+            joined = frozenset().union(*operands)
+            if name.startswith(_INDEXING):
+                joined |= {indexed_by(label) for label in joined if not label.startswith(indexed_by(""))}
+            results = [joined] * len(equation.outvars)
         reached.update(zip(equation.outvars, results))
 
         if _is_recursion(equation):

@@ -13,7 +13,7 @@ from jax import Array
 from numpyro_vkf.chain import Globals
 from numpyro_vkf.eager import jit_once
 from numpyro_vkf.errors import ModelError
-from numpyro_vkf.grid import Block
+from numpyro_vkf.grid import Axes, Block
 from numpyro_vkf.reading.densities import log_density
 from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.labels import MAX_LAG
@@ -24,6 +24,7 @@ from numpyro_vkf.reading.traced_chain import TracedChain
 
 MAX_STATE = 128  # numbers per series in the state, and in one step's latent sites
 MAX_GLOBALS = 1000
+MAX_COEFFICIENTS, MAX_FILTERED_COEFFICIENTS = 16, 3  # numbers per series
 PLACEHOLDER_REMEDY = (
     "Prepare the observations outside the model, and take statistics such as `y.mean()` from the history. To feed an "
     "observation to later steps, carry the value that `numpyro.sample` returns."
@@ -118,7 +119,12 @@ def check_structure(chain: TracedChain, layout: Layout, survey: Survey, graph: G
             f"The state of {shown} holds {size} numbers, over the limit of {MAX_STATE}. If they are independent "
             "series, sample them in a `numpyro.plate`, and keep sites that the series share out of the state."
         )
-    sizes = {name: globals_[name].size for name in survey.named("latent") if name in globals_}
+    if chain.coefficients > MAX_COEFFICIENTS:
+        raise ModelError(
+            f"The per-series scales and coefficients {list(layout.coefficients)} hold {chain.coefficients} numbers a "
+            f"series, over the limit of {MAX_COEFFICIENTS}. Share some of them among the series."
+        )
+    sizes = {name: globals_[name].size for name, role in layout.roles.items() if role == "global"}
     if sum(sizes.values()) > MAX_GLOBALS:
         largest = max(sizes, key=sizes.__getitem__)
         raise ModelError(
@@ -172,9 +178,45 @@ def check_supports(marks: Mapping[str, Any], trained_on: Mapping[str, Any]) -> N
             )
 
 
-def check_causal(chain: TracedChain) -> None:
-    for name, term in chain.terms.items():
-        if term.family.is_latent or not isinstance(block := term.placement, Block) or block.axes.time is not None:
+def regular(name: str, layout: Layout) -> Axes:
+    if (axes := layout.term_axes[name]) is None:
+        raise ModelError(
+            f"Site '{name}' is ragged, and depends on no step of the chain. Pad it to (series, ...) and mask it."
+        )
+    return axes
+
+
+def check_scales(survey: Survey, layout: Layout) -> None:
+    """A minibatch must be of whole series, each of whose sites stands for the same number of them."""
+    for plate in survey.subsampled.keys() - set(layout.series_plates):
+        raise ModelError(
+            f"Plate '{plate}' is subsampled, but its members are not independent series. Drop its subsample_size: "
+            "only whole series can be left out."
+        )
+    for name, role in layout.roles.items():
+        is_outside = role != "global" and not survey.subsampled.keys() <= survey.sites[name].plates.keys()
+        if is_outside or survey.sites[name].scale != (1.0 if role == "global" else survey.series_scale):
+            raise ModelError(
+                f"Latent site '{name}' is not scaled as a minibatch needs. Put every site that belongs to a series, "
+                "and no other, inside the subsampled plate or the `handlers.scale`."
+            )
+    for name in layout.term_axes.keys() & set(survey.named("observed")):
+        if layout.term_axes[name] != Axes(None, 0) and not survey.subsampled.keys() <= survey.sites[name].plates.keys():
+            raise ModelError(
+                f"Site '{name}' lies outside the subsampled plate, so it would count too little. Move it in."
+            )
+
+
+def check_filter(chain: TracedChain) -> None:
+    if chain.coefficients > MAX_FILTERED_COEFFICIENTS:
+        raise ModelError(
+            f"A filter weighs a grid of values for the per-series scales and coefficients, which suits at most "
+            f"{MAX_FILTERED_COEFFICIENTS} numbers a series, and this model has {chain.coefficients}. "
+            "Share some among the series, or use `sample_posterior` and `forecast`."
+        )
+    sites = [(name, term.family.is_latent, term.placement) for name, term in chain.terms.items()]
+    for name, is_latent, block in [*sites, *chain.structure.series_sites]:
+        if is_latent or not isinstance(block, Block) or block.axes.time is not None:
             continue
         if block.packed_shape[2] >= max(3, chain.shape[0] - 1 - MAX_LAG):
             raise ModelError(

@@ -18,6 +18,7 @@ from numpyro_vkf.reading.walks import find_walk
 
 KEY = "random key"  # the input that predicted sites are drawn with
 AHEAD = "elements ahead"  # an optional input: by site, a mask of the elements to draw from the model instead
+INDICES = "plate indices"  # an optional input, in place of the survey's
 
 
 class ShortObservationsError(ModelError):
@@ -41,6 +42,7 @@ class Site(NamedTuple):
     is_scanned: bool = False
     time_axis: int | None = None  # given where the site is a chain by itself
     is_discrete: bool = False
+    scale: float = 1.0  # of a latent site's density
     options: Mapping[str, Any] = {}  # a param's keyword arguments
 
 
@@ -65,6 +67,13 @@ class Survey:
     plates: dict[str, int] = field(default_factory=dict)  # sizes
     predicted: frozenset[str] = frozenset()  # latent sites with no observed descendant
     has_placeholders: bool = False  # observations that their distribution rules out count as masked
+    indices: Mapping[str, Array] = field(default_factory=dict)  # the members to use, by plate
+    subsampled: dict[str, tuple[int, int]] = field(default_factory=dict)  # by plate: its size, and how many are used
+
+    @property
+    def series_scale(self) -> float:
+        """How many series each one stands for."""
+        return next((site.scale for site in self.sites.values() if site.scale != 1), 1.0)
 
     def named(self, kind: str) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind == kind]
@@ -99,21 +108,12 @@ def _centre(fn: Any, shape: tuple[int, ...]) -> Array:
     return jnp.where(jnp.isfinite(centre), centre, 0.0)
 
 
-def _refuse_subsampling(msg: dict) -> None:
-    size, subsample_size = msg["args"]
-    if subsample_size not in (None, size):
-        raise ModelError(
-            f"Plate '{msg['name']}' is subsampled, which AutoVKF does not support. Drop subsample_size and train "
-            "on as many series as fit in memory: the trained guide answers for the others without a refit."
-        )
-
-
 class _Body(Messenger):
-    """Refuses what cannot stand in a scan's body, and shows each sample to `after_sample`."""
+    """Refuses what cannot stand in a scan's body, and shows the rest to the feed, which scan hides it from."""
 
-    def __init__(self, after_sample: Callable[[dict], None]) -> None:
+    def __init__(self, fill_plate: Callable[[dict], None], after_sample: Callable[[dict], None]) -> None:
         super().__init__()
-        self.after_sample = after_sample
+        self.fill_plate, self.after_sample = fill_plate, after_sample
 
     def postprocess_message(self, msg: dict) -> None:
         if msg["type"] == "sample":
@@ -121,7 +121,7 @@ class _Body(Messenger):
 
     def process_message(self, msg: dict) -> None:
         if msg["type"] == "plate":
-            _refuse_subsampling(msg)
+            self.fill_plate(msg)
         elif msg["type"] == "param":
             raise ModelError(
                 f"Param '{msg['name']}' is inside a scan, where NumPyro cannot train it. Declare it before."
@@ -152,7 +152,7 @@ class _Feed(Messenger):
         if msg["type"] == "control_flow":
             self._rewrite_scan(msg)
         elif msg["type"] == "plate":
-            _refuse_subsampling(msg)
+            self._fill_plate(msg)
         elif msg["type"] == "prng_key" and msg["value"] is None:
             msg["value"] = jax.random.key(0)
         elif msg["type"] == "param" and msg["name"] in self.given:
@@ -163,6 +163,14 @@ class _Feed(Messenger):
                 start = self.init_loc_fn({**msg, "kwargs": {**msg["kwargs"], "rng_key": jax.random.key(0)}})
                 self.given = {**self.given, name: biject_to(msg["fn"].support).inv(jnp.asarray(start, float))}
             msg["value"], self.fed[name] = self._latent_value(msg, self.given.get(name), self.ahead.get(name))
+
+    def _fill_plate(self, msg: dict) -> None:
+        size, subsample_size = msg["args"]
+        indices = self.given.get(INDICES, self.survey.indices).get(msg["name"])
+        msg["value"] = jnp.arange(size if subsample_size is None else subsample_size) if indices is None else indices
+        msg["args"] = size, len(msg["value"])
+        if len(msg["value"]) != size:
+            self.survey.subsampled[msg["name"]] = msg["args"]
 
     def _key(self, msg: dict) -> Array:
         return site_key(self.given.get(KEY, jax.random.PRNGKey(0)), msg)
@@ -240,7 +248,7 @@ class _Feed(Messenger):
             step_aheads.update(step_inputs[1])
             carried = [transforms[i](leaf) if i in transforms else leaf for i, leaf in enumerate(leaves)]
             origins.update({id(carried[i]): (leaves[i], transforms[i]) for i in transforms})
-            with _Body(after_sample):
+            with _Body(self._fill_plate, after_sample):
                 carry, output = body(jax.tree.unflatten(tree, carried), step_inputs[2])
             following = jax.tree.leaves(carry)
             if is_first_run:
@@ -285,7 +293,7 @@ class _Feed(Messenger):
             )
         if name in outputs.values:
             raise ModelError(f"Two sites are named '{name}'. Give each site its own name.")
-        base, mask = unwrap(fn)
+        (base, mask), scale = unwrap(fn), 1.0 if msg["scale"] is None else msg["scale"]
         outputs.values[name] = value
         plates = {frame.name: value.ndim - fn.event_dim + frame.dim for frame in msg["cond_indep_stack"]}
         self.survey.plates |= {frame.name: frame.size for frame in msg["cond_indep_stack"]}
@@ -295,9 +303,9 @@ class _Feed(Messenger):
             outputs.masks[name] = jnp.reshape(mask, jnp.shape(mask) + (1,) * base.event_dim)
             outputs.in_support[name] = base.support(value) | ~jnp.asarray(mask)
             counted = mask & outputs.in_support[name] if self.survey.has_placeholders else mask
-            outputs.densities[name] = observed_density(base, counted, value, msg["scale"])
-        elif msg["scale"] is not None:
-            raise ModelError(f"Latent site '{name}' is under `handlers.scale`. Scale only the observed sites.")
+            outputs.densities[name] = observed_density(base, counted, value, scale / self.survey.series_scale)
+        elif not isinstance(scale, int | float):
+            raise ModelError(f"Latent site '{name}' is scaled by an array. Give `handlers.scale` a plain number.")
         elif (fed := self.fed[name]) is None:
             outputs.corrections[name] = -jnp.sum(fn.log_prob(value))
         else:
@@ -313,7 +321,10 @@ class _Feed(Messenger):
                 time_axis, outputs.densities[name] = walk.time_axis(fed.unconstrained), walk.density(fed.unconstrained)
             else:
                 outputs.densities[name] = latent_density(base, fed.unconstrained)
-        self.survey.sites[name] = Site(kind, plates, fn.event_dim, is_scanned, time_axis, base.support.is_discrete)
+        site = Site(kind, plates, fn.event_dim, is_scanned, time_axis, base.support.is_discrete)
+        if kind == "latent":
+            outputs.corrections[name] *= scale
+        self.survey.sites[name] = site._replace(scale=float(scale)) if kind == "latent" else site
 
 
 def _checked(data: Any, length: int) -> Any:

@@ -38,7 +38,10 @@ class Structure(NamedTuple):
     latents: tuple[Slots, ...]
     carries: tuple[Slots, ...]
     entry_rows: tuple[int, ...]  # for each carry, the row whose pair gives its first state
-    other_sites: tuple[tuple[str, bool], ...]  # those with no term, and whether each is latent
+    coefficients: tuple[Slots, ...]  # in an array (1, series, q)
+    series_sites: tuple[tuple[str, bool, Block], ...]  # those that only the coefficients move, and whether latent
+    other_sites: tuple[tuple[str, bool], ...]  # those that nothing of a series moves, and whether latent
+    scale: float
     reported: tuple[str, ...]  # latent and deterministic sites
     step_sites: tuple[StepSite, ...]
     has_affine_transition: bool
@@ -58,7 +61,8 @@ class TracedChain:
     """Implements `chain.Chain`."""
 
     program: Program  # from every latent value and param to `Outputs`
-    centres: Program  # from the globals to the other latent values, each at its prior's centre
+    centres: Program  # from the globals and coefficients to the other latent values, each at its prior's centre
+    coefficient_centres: Program | None  # the same from the globals alone
     terms: dict[str, Term]
     structure: Structure = field(metadata={"static": True})
     future: Future | None = None
@@ -74,6 +78,14 @@ class TracedChain:
     @property
     def constants(self) -> int:
         return self.structure.constants
+
+    @property
+    def coefficients(self) -> int:
+        return max((slots.cells[2].stop for slots in self.structure.coefficients), default=0)
+
+    @property
+    def scale(self) -> float:
+        return self.structure.scale
 
     @property
     def has_affine_transition(self) -> bool:
@@ -93,7 +105,7 @@ class TracedChain:
 
     @property
     def slot_names(self) -> str:
-        sites = [f"{slots.name} {slots.start}" for slots in self.structure.latents]
+        sites = [f"{slots.name} {slots.start}" for slots in self.structure.latents + self.structure.coefficients]
         return ", ".join([*sites, *(str(slots.start) for slots in self.structure.carries), str(self.shape[1:])])
 
     def used_slots(self) -> np.ndarray:
@@ -139,13 +151,31 @@ class TracedChain:
         coordinates = {name: term.family.coordinates(densities[name]) for name, term in self.terms.items()}
         return Evaluation(following, coordinates, densities)
 
+    def _log_density(self, globals_: Globals, name: str, is_latent: bool) -> Array:
+        """Of a site that the path does not move, by element."""
+        density = self.program.run(self.inputs(globals_, jnp.zeros(self.shape)), lambda out: out.densities[name])
+        return jnp.where(density.weight > 0, density.weight * log_density(density, is_latent), 0.0)
+
     def other_log_density(self, globals_: Globals) -> Array:
-        others = dict(self.structure.other_sites)
-        densities = self.program.run(
-            self.inputs(globals_, jnp.zeros(self.shape)), lambda out: {name: out.densities[name] for name in others}
-        )
-        parts = [jnp.where(d.weight > 0, d.weight * log_density(d, others[name]), 0.0) for name, d in densities.items()]
-        return sum((part.sum() for part in parts), jnp.zeros(()))
+        globals_ = self.named_coefficients(jnp.zeros((self.shape[1], self.coefficients))) | globals_
+        total = jnp.zeros(())
+        for name, is_latent in self.structure.other_sites:
+            total += self._log_density(globals_, name, is_latent).sum() * (1.0 if is_latent else self.scale)
+        return total
+
+    def series_log_density(self, globals_: Globals) -> Array:
+        parts = [
+            b.total(self._log_density(globals_, name, is_latent)) for name, is_latent, b in self.structure.series_sites
+        ]
+        return sum(parts, jnp.zeros(self.shape[:2]))
+
+    def named_coefficients(self, values: Array) -> Globals:
+        return {slots.name: slots.read(values[None]) for slots in self.structure.coefficients}
+
+    def prior_coefficients(self, globals_: Globals) -> Array:
+        assert self.coefficient_centres is not None
+        values = self.coefficient_centres.run(globals_, lambda outputs: outputs)
+        return jnp.concatenate([slots.block.pack(values[slots.name])[0] for slots in self.structure.coefficients], -1)
 
     def prior_path(self, globals_: Globals) -> Array:
         values = self.centres.run(globals_, lambda outputs: outputs)
@@ -168,14 +198,22 @@ class TracedChain:
         return jnp.where(self.live[..., None], path, held)
 
     def draw(self, globals_: Globals, path: Array, key: Array) -> Draw:
-        def select(outputs: Outputs) -> tuple[dict, dict]:
-            return {name: outputs.values[name] for name in self.structure.reported} | outputs.drawn, outputs.corrections
+        continued = {name: term for name, term in self.terms.items() if term.family.is_latent and self.future}
+
+        def select(outputs: Outputs) -> tuple[dict, dict, dict]:
+            values = {name: outputs.values[name] for name in self.structure.reported} | outputs.drawn
+            return values, outputs.corrections, {name: outputs.densities[name] for name in continued}
 
         program, inputs = self.program, self.inputs(globals_, path, key)
         if self.future is not None:
             program, inputs = self.future.program, inputs | {AHEAD: self.future.ahead}
-        values, corrections = program.run(inputs, select)
-        return Draw(values, sum(corrections.values(), jnp.zeros(())))
+        values, corrections, densities = program.run(inputs, select)
+        correction = sum(corrections.values(), jnp.zeros(()))
+        for name, term in continued.items():  # past the live cells, the guide's density is the model's own
+            assert self.live is not None
+            is_live = term.placement.gather(self.live)
+            correction -= self.scale * jnp.where(is_live, 0.0, log_density(densities[name], is_latent=True)).sum()
+        return Draw(values, correction)
 
     def step_values(self, globals_: Globals, path: Array) -> dict[str, Array]:
         def select(outputs: Outputs) -> dict[str, Array]:
@@ -185,3 +223,6 @@ class TracedChain:
 
     def without_observations(self) -> "TracedChain":
         return dataclasses.replace(self, terms={name: t for name, t in self.terms.items() if t.family.is_latent})
+
+    def without_future(self) -> "TracedChain":
+        return dataclasses.replace(self, future=None)

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_vkf.eager import is_concrete
+from numpyro_vkf.eager import is_concrete, is_spread
 from numpyro_vkf.reading import refusals
 from numpyro_vkf.reading.densities import Coordinates, describe
 from numpyro_vkf.reading.program import Program, trace
-from numpyro_vkf.reading.sites import KEY, Survey, run_model
+from numpyro_vkf.reading.sites import INDICES, KEY, Survey, run_model
 
 
 @dataclass
@@ -30,13 +30,35 @@ class TracedModel:
     def is_concrete(self) -> bool:
         return is_concrete(self.program)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the data can be looked at on this host, with no gathering."""
+        return self.is_concrete and not is_spread(self.program)
+
+    @property
+    def is_sample(self) -> bool:
+        """Whether the model picks some of its data's series by index."""
+        return bool(self.survey.indices.keys() & self.survey.subsampled.keys())
+
     @cached_property
     def digest(self) -> str:
-        """Equal for equal models on equal data."""
+        """Equal for equal models on equal data. Sharded arrays must be the same objects."""
         digest = hashlib.sha256(self.program.graph.fingerprint.encode())
         for constant in self.program.constants:
-            digest.update(np.asarray(constant).tobytes())
+            digest.update(str(id(constant)).encode() if is_spread(constant) else np.asarray(constant).tobytes())
         return digest.hexdigest()
+
+    def open_plates(self) -> dict[str, tuple[int, int]]:
+        """The subsampled plates whose members are yet to be chosen. A model that is handed a batch ignores them."""
+        plates = {name: sizes for name, sizes in self.survey.subsampled.items() if name not in self.survey.indices}
+        if not plates:
+            return {}
+
+        def densities(given: dict[str, Any]) -> Any:
+            return run_model(self.model, {INDICES: {**self.survey.indices, **given}}, self.survey).densities
+
+        sources = trace(densities, {name: np.arange(count) for name, (_, count) in plates.items()}).graph.output_sources
+        return {name: sizes for name, sizes in plates.items() if any(name in s for s in jax.tree.leaves(sources))}
 
     def families(self, moving: Collection[str]) -> dict[str, Coordinates]:
         """The coordinates of every density that depends on a site in `moving`."""
@@ -50,10 +72,8 @@ class TracedModel:
         return families
 
 
-def trace_model(
-    model: Callable[[], Any], init_loc_fn: Callable | None, *, has_placeholders: bool = False
-) -> TracedModel:
-    survey = Survey(has_placeholders=has_placeholders)
+def trace_model(model: Callable[[], Any], init_loc_fn: Callable | None, survey: Survey) -> TracedModel:
+    """`survey` is new, and says how to run the model."""
 
     def starting_values(_: dict) -> dict[str, Any]:
         outputs = run_model(model, {}, survey, init_loc_fn)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from numpyro_vkf.errors import ModelError, StorageError
 from numpyro_vkf.guide import AutoVKF
+from numpyro_vkf.inference.bank import Bank, Beliefs
 from numpyro_vkf.inference.filtering import Filtered, FilterState
 from numpyro_vkf.params import posterior_from
 from numpyro_vkf.storage import archive, identity
@@ -39,6 +40,7 @@ def _describe(guide: AutoVKF, params: dict[str, Any]) -> dict[str, Any]:
     if data is None or (guide.data_sets.loaded and guide.data_sets.training is None):
         return guide.data_sets.loaded | {"sites": _refreshed(guide, params)}
     notes = {"settings": _settings(guide), "model": _name(guide), "roles": guide.roles}
+    notes["coefficients"] = data.reading.layout.coefficients
     notes["supports"] = data.reading.support_marks()
     try:
         outlined = identity.outline(*data.arguments)
@@ -105,7 +107,8 @@ def save_filtered(path: PathLike, now: Filtered) -> None:
 
         save_filtered("now.npz", now)
     """
-    archive.write(path, "Filtered", now._asdict() | {"state": now.state._asdict()}, {})
+    state = {"bank": now.state.bank._asdict(), "beliefs": now.state.beliefs._asdict(), "signature": now.state.signature}
+    archive.write(path, "Filtered", now._asdict() | {"state": state}, {})
 
 
 def load_filtered(path: PathLike) -> Filtered:
@@ -116,4 +119,5 @@ def load_filtered(path: PathLike) -> Filtered:
         now = guide.update(params, load_filtered("now.npz"), x_next, y_next)
     """
     fields, _ = archive.read(path, "Filtered")
-    return Filtered(**fields | {"state": FilterState(**fields["state"])})
+    state = fields.pop("state")
+    return Filtered(**fields, state=FilterState(Bank(**state["bank"]), Beliefs(**state["beliefs"]), state["signature"]))

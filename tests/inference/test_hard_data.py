@@ -27,7 +27,7 @@ def level_model(y, seen, step_sd):
 
 def smoothed(guide, params, *args):
     """The guide's Gaussian over the level, without the Monte Carlo error of draws."""
-    reference = guide.data_sets.training.searched[1]
+    reference = guide.data_sets.training.searched[1].reference
     return Moments(np.asarray(reference.path[1:, :, -1]), np.linalg.norm(reference.roots[1:, :, -1], axis=-1))
 
 

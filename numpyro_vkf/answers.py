@@ -1,0 +1,130 @@
+"""Draws, filters and forecasts for a data set, a chunk at a time where it is large."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_vkf.chain import is_plain
+from numpyro_vkf.chunks import plan_chunks, with_progress
+from numpyro_vkf.datasets import DataSet, DataSets
+from numpyro_vkf.eager import at_once, is_concrete, is_spread, require
+from numpyro_vkf.encoders.base import Encoder
+from numpyro_vkf.inference.expansion import Target
+from numpyro_vkf.inference.filtering import Filtered, Report, filter_chain, series_axes
+from numpyro_vkf.inference.posterior import Posterior, finite_draws
+from numpyro_vkf.inference.search import Start
+from numpyro_vkf.inference.trust import raise_for_strain
+from numpyro_vkf.params import posterior_from
+from numpyro_vkf.reading.arguments import Arguments
+from numpyro_vkf.reading.refusals import check_filter
+from numpyro_vkf.reading.tracing import TracedModel
+
+Sites = dict[str, Any]
+Job = Callable[[int, Arguments, TracedModel], Any]  # on a chunk, from the index of its first series
+
+_DRAWN_AT_ONCE, _FILTERED_AT_ONCE = 2**18, 2**16  # latent values in a chunk of series
+_NUMBERS_AT_ONCE = 2**26  # in the paths of a batch of draws
+_SUMMARY_DRAWS, _FEWEST_SUMMARY_DRAWS, _SUMMARY_NUMBERS = 4000, 200, 2**28
+
+
+def checked_start(data: DataSet, posterior: Posterior) -> Start:
+    return data.checked_start(at_centre(posterior))
+
+
+def at_centre(posterior: Posterior) -> Target:
+    with at_once(posterior):
+        return Target(posterior.chain, posterior.named(posterior.centre))
+
+
+class Answers(NamedTuple):
+    """A guide together with its params."""
+
+    data_sets: DataSets
+    params: Mapping[str, Any]
+    encoder: Encoder
+    prefix: str
+
+    def _posterior(self, data: DataSet, first_series: int) -> Posterior:
+        posterior = posterior_from(data, self.params, self.encoder, self.prefix)
+        return dataclasses.replace(posterior, first_series=first_series)
+
+    def _by_chunk(self, job: Job, arguments: Arguments, limit: int = _DRAWN_AT_ONCE, axes_of: Any = None) -> Any:
+        """`job` on all the series. By default its results are sites, each with one axis before its own."""
+        arguments, traced = self.data_sets.identify(arguments)
+        chunks = plan_chunks(self.data_sets, arguments, traced, limit) if is_concrete(self.params) else None
+        if chunks is None:
+            return job(0, arguments, traced)
+
+        def with_axes(first: int, arguments: Arguments) -> tuple[Any, Any]:
+            result = job(first, arguments, self.data_sets.trace(arguments))
+            if axes_of is not None:
+                return result, axes_of(result, chunks.chain)
+            return result, {name: jax.tree.map(lambda axis: 1 + axis, chunks.site_axes[name]) for name in result}
+
+        return chunks.join(with_axes)
+
+    def _draw(self, data: DataSet, first: int, key: Array, count: int, keep: Callable, mirrored: bool = False) -> Sites:
+        """`keep` takes what is wanted from a batch of draws. Several batches are gathered on the host."""
+        posterior = self._posterior(data, first)
+        start = checked_start(data, posterior)
+        # Every chunk has the same shape, so each takes the same keys, and with them the same draws of the globals.
+        batches = -(-count * start.reference.path.size // _NUMBERS_AT_ONCE)
+        if min(batches, count) <= 1 or mirrored or not is_concrete((posterior, key)) or is_spread(posterior):
+            return keep(finite_draws(posterior, start, key, count, mirrored=mirrored))
+        size, joined = -(-count // batches), None
+        for done in with_progress(range(0, count, size), " batches of draws"):
+            batch = jax.device_get(keep(finite_draws(posterior, start, jax.random.fold_in(key, done), size)))
+            joined = joined or jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), batch)
+            for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(batch)):
+                whole[done : done + size] = part[: count - done]
+        return joined or {}
+
+    def sample(self, arguments: Arguments, key: Array, count: int) -> Sites:
+        def job(first: int, arguments: Arguments, traced: TracedModel) -> Sites:
+            return self._draw(self.data_sets.data_set(arguments, traced), first, key, count, lambda draws: draws)
+
+        return self._by_chunk(job, arguments)
+
+    def quantiles(self, arguments: Arguments, levels: Any) -> Sites:
+        def summarise(draws: Sites) -> Sites:
+            return jax.tree.map(lambda x: jnp.quantile(x.astype(float), jnp.asarray(levels), axis=0), draws)
+
+        def job(first: int, arguments: Arguments, traced: TracedModel) -> Sites:
+            data = self.data_sets.data_set(arguments, traced)
+            affordable = _SUMMARY_NUMBERS // int(np.prod(data.reading.chain.shape)) // 2 * 2
+            count = min(_SUMMARY_DRAWS, max(_FEWEST_SUMMARY_DRAWS, affordable))
+            return self._draw(data, first, jax.random.key(0), count, summarise, mirrored=True)
+
+        return self._by_chunk(job, arguments)
+
+    def forecast(self, arguments: Arguments, key: Array, count: int, num_observed: int) -> Sites:
+        def job(first: int, arguments: Arguments, traced: TracedModel) -> Sites:
+            data, later = self.data_sets.split(arguments, num_observed, self.encoder.inputs)
+
+            def keep(draws: Sites) -> Sites:
+                return {name: jax.tree.map(lambda x, i=index: x[:, *i], draws[name]) for name, index in later.items()}
+
+            return self._draw(data, first, key, count, keep)
+
+        return self._by_chunk(job, arguments)
+
+    def filter(self, arguments: Arguments, levels: tuple[float, ...]) -> Filtered:
+        def job(_: int, arguments: Arguments, traced: TracedModel) -> Filtered:
+            data = self.data_sets.data_set(arguments, traced)
+            posterior, reading = self._posterior(data, 0), data.reading
+            check_filter(reading.chain)
+            smoothed = None
+            if not is_plain(posterior.chain):
+                smoothed, live = checked_start(data, posterior).reference.path, posterior.chain.live
+                smoothed = smoothed if live is None else jnp.where(live[..., None], smoothed, jnp.nan)
+            report = Report(reading.observed_rows, reading.series_shape, levels)
+            filtered, strain = filter_chain(posterior.for_filter(), None, report, smoothed)
+            require(raise_for_strain, strain)
+            return filtered
+
+        return self._by_chunk(job, arguments, _FILTERED_AT_ONCE, series_axes)

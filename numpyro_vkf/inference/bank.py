@@ -1,0 +1,134 @@
+"""The bank of Gaussian filters that the guide's filter mixes.
+
+There is one group for each fixed draw of the globals, and groups are never reweighted. A group has one member, unless
+the model has per-series coefficients. Then its members are spread over their prior, and each series weighs them by how
+well they have predicted it so far. That is causal, where conditioning on the coefficients' posterior would not be.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_vkf.gaussian.filter import Belief
+from numpyro_vkf.gaussian.linalg import matmul, squared_norm
+from numpyro_vkf.gaussian.mixture import Mixture
+from numpyro_vkf.gaussian.points import normal_points, sobol_points
+from numpyro_vkf.inference.coefficients import fit_prior, with_coefficients
+from numpyro_vkf.inference.likelihood import step_objectives
+from numpyro_vkf.inference.marginals import site_mixtures
+from numpyro_vkf.inference.posterior import Posterior
+from numpyro_vkf.inference.sweeps import Handover, resume_filter, run_filter
+
+_GROUPS, _GROUPS_WITH_MEMBERS = 64, 16
+_FILTERS = {1: 256, 2: 512, 3: 1024}  # in all, by the number of coefficients
+_WIDENING = 1.3  # of the members' spread, over the prior's
+
+
+class Bank(NamedTuple):
+    """What sets each filter apart. Axis 0 runs over the groups, and axis 1 over their members."""
+
+    globals_: Array  # (groups, p), unconstrained
+    coefficients: Array  # (groups, members, series, q), unconstrained
+    log_weights: Array  # (groups, members, series)
+
+
+class Beliefs(NamedTuple):
+    """Where each filter stopped."""
+
+    pair: Array  # (groups, members, series, d): the state after the last step, and that step's latent values
+    remainder: Array  # (groups, members, series, n): what rounding left out of that state's mean
+    root: Array  # (groups, members, series, n, n), of its covariance
+    memory: Array  # (groups, 2, series, hidden): the encoder's
+
+
+class Group(NamedTuple):
+    """One group's results, for every row."""
+
+    sites: dict[str, Mixture]
+    log_predictive: Array
+    pair_mean: Array
+    pair_covariance: Array
+    change: Array  # (steps, series), as in `Sweeps`
+    rounding: dict[str, Array]
+    bank: Bank
+    beliefs: Beliefs
+
+
+def new_bank(posterior: Posterior) -> Bank:
+    globals_, (_, series, _), count = posterior.learned.globals_, posterior.chain.shape, posterior.chain.coefficients
+    vectors = jnp.zeros((1, 0))
+    if globals_ is not None:
+        size = len(globals_.loc)
+        points = normal_points(max(_GROUPS_WITH_MEMBERS if count else _GROUPS, 2 ** (2 * size - 1).bit_length()), size)
+        vectors = globals_.loc + jax.vmap(globals_.deviation)(jnp.asarray(points, float))
+    if not count:
+        return Bank(vectors, jnp.zeros((len(vectors), 1, series, 0)), jnp.zeros((len(vectors), 1, series)))
+
+    def members(vector: Array, noise: Array) -> Bank:
+        target = posterior.target(vector)
+        values = fit_prior(target).at(_WIDENING * noise[:, None])
+        log_prior = jax.vmap(lambda x: target.chain.series_log_density(with_coefficients(target, x).globals_)[0])(
+            values
+        )
+        return Bank(vector, values, jax.nn.log_softmax(log_prior + 0.5 * squared_norm(noise)[:, None], 0))
+
+    points = sobol_points(_FILTERS[count] * max(1, len(vectors) // _GROUPS_WITH_MEMBERS), count)
+    return jax.vmap(members)(vectors, jnp.asarray(points, float).reshape(len(vectors), -1, count))
+
+
+def run_group(posterior: Posterior, bank: Bank, beliefs: Beliefs | None, noise: Array) -> Group:
+    """One group of `bank`, from the model's start or from its `beliefs`. `noise` is (members, points, d)."""
+    shared, memory = posterior.resumed_target(bank.globals_, beliefs and beliefs.memory)
+
+    def run_member(coefficients: Array, before: Handover | None, noise: Array) -> tuple:
+        target = with_coefficients(shared, coefficients)
+        sweeps = (
+            resume_filter(target, before) if before else run_filter(target, target.chain.prior_path(target.globals_))
+        )
+        objectives = step_objectives(posterior.chain, target, sweeps.pairs)
+        objectives = objectives.at[1:].add(target.chain.series_log_density(target.globals_)[1:])
+        return sweeps, objectives, site_mixtures(target, sweeps.pairs, noise)
+
+    before = beliefs and Handover(beliefs.pair, Belief(beliefs.remainder, beliefs.root))
+    sweeps, objectives, sites = jax.vmap(run_member)(bank.coefficients, before, noise)
+    weights, log_predictive = None, objectives[0]
+    if len(objectives) > 1:
+        log_weights, log_predictive = _reweigh(bank.log_weights, objectives)
+        weights, bank = len(objectives) * jnp.exp(log_weights), bank._replace(log_weights=log_weights[:, -1])
+
+    def average(values: Array) -> Array:
+        spread = None if weights is None else weights.reshape(weights.shape + (1,) * (values.ndim - 3))
+        return Mixture(values, None, spread).mean
+
+    def joined(site: Mixture, block: Any) -> Mixture:
+        if weights is not None:
+            each = jnp.moveaxis(jax.vmap(block.gather)(weights), 1 + block.axes.time, 1)
+            site = site._replace(weights=jnp.broadcast_to(each[:, None], site.means.shape))
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), site)
+
+    pairs, (pair, (remainder, root)) = sweeps.pairs, sweeps.handover
+    apart = (pairs.mean - (mean := average(pairs.mean)))[..., None]
+    return Group(
+        {name: joined(sites[name], block) for name, block, _ in shared.chain.step_sites},
+        log_predictive,
+        mean,
+        average(matmul(pairs.root, pairs.root.mT) + apart * apart.mT),
+        average(sweeps.change),
+        jax.tree.map(jnp.nanmedian if len(objectives) > 1 else jnp.squeeze, sweeps.rounding),
+        bank,
+        Beliefs(pair, remainder, root, memory),
+    )
+
+
+def _reweigh(log_weights: Array, objectives: Array) -> tuple[Array, Array]:
+    """The members' log weights after each step, and the group's log predictive. One that gives NaN drops out."""
+
+    def step(before: Array, objective: Array) -> tuple[Array, tuple[Array, Array]]:
+        joint = before + jnp.where(jnp.isfinite(objective), objective, -jnp.inf)
+        total = jax.nn.logsumexp(joint, 0)
+        return joint - total, (joint - total, total)
+
+    after, log_predictive = jax.lax.scan(step, log_weights, objectives.swapaxes(0, 1))[1]
+    return after.swapaxes(0, 1), log_predictive
