@@ -17,7 +17,7 @@ from numpyro_vkf.encoders.base import Encoder
 from numpyro_vkf.inference.expansion import Target
 from numpyro_vkf.inference.filtering import Filtered, Report, filter_chain, series_axes
 from numpyro_vkf.inference.posterior import Posterior, finite_draws
-from numpyro_vkf.inference.search import Start
+from numpyro_vkf.inference.start import Start
 from numpyro_vkf.inference.trust import raise_for_strain
 from numpyro_vkf.params import posterior_from
 from numpyro_vkf.reading.arguments import Arguments
@@ -53,7 +53,7 @@ class Answers(NamedTuple):
         posterior = posterior_from(data, self.params, self.encoder, self.prefix)
         return dataclasses.replace(posterior, first_series=first_series)
 
-    def _by_chunk(self, job: Job, arguments: Arguments, limit: int = _DRAWN_AT_ONCE, axes_of: Any = None) -> Any:
+    def _by_chunk(self, job: Job, arguments: Arguments, limit: int, axes_of: Any = None) -> Any:
         """`job` on all the series. By default its results are sites, each with one axis before its own."""
         arguments, traced = self.data_sets.identify(arguments)
         chunks = plan_chunks(self.data_sets, arguments, traced, limit) if is_concrete(self.params) else None
@@ -88,7 +88,7 @@ class Answers(NamedTuple):
         def job(first: int, arguments: Arguments, traced: TracedModel) -> Sites:
             return self._draw(self.data_sets.data_set(arguments, traced), first, key, count, lambda draws: draws)
 
-        return self._by_chunk(job, arguments)
+        return self._by_chunk(job, arguments, _DRAWN_AT_ONCE)
 
     def quantiles(self, arguments: Arguments, levels: Any) -> Sites:
         def summarise(draws: Sites) -> Sites:
@@ -100,7 +100,7 @@ class Answers(NamedTuple):
             count = min(_SUMMARY_DRAWS, max(_FEWEST_SUMMARY_DRAWS, affordable))
             return self._draw(data, first, jax.random.key(0), count, summarise, mirrored=True)
 
-        return self._by_chunk(job, arguments)
+        return self._by_chunk(job, arguments, _DRAWN_AT_ONCE)
 
     def forecast(self, arguments: Arguments, key: Array, count: int, num_observed: int) -> Sites:
         def job(first: int, arguments: Arguments, traced: TracedModel) -> Sites:
@@ -111,7 +111,7 @@ class Answers(NamedTuple):
 
             return self._draw(data, first, key, count, keep)
 
-        return self._by_chunk(job, arguments)
+        return self._by_chunk(job, arguments, _DRAWN_AT_ONCE)
 
     def filter(self, arguments: Arguments, levels: tuple[float, ...]) -> Filtered:
         def job(_: int, arguments: Arguments, traced: TracedModel) -> Filtered:

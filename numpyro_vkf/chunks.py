@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ from numpyro_vkf.eager import jit_once
 from numpyro_vkf.reading.arguments import MODEL_COMPLAINTS, ArgumentAxes, Arguments, guess_axes
 from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.program import Program
-from numpyro_vkf.reading.sites import KEY, Outputs
+from numpyro_vkf.reading.sites import KEY
 from numpyro_vkf.reading.tracing import TracedModel
 
 _TRIAL_SERIES = 1009
@@ -65,21 +64,24 @@ class Chunks(NamedTuple):
 
 def plan_chunks(data_sets: DataSets, arguments: Arguments, traced: TracedModel, limit: int) -> Chunks | None:
     """Chunks of at most `limit` latent values. None if the data are that small, or cannot be split."""
-    numbers = sum(math.prod(x.shape) for x in traced.program.graph.output_shapes.unconstrained.values())
+    shapes = traced.program.graph.output_shapes
+    numbers = sum(math.prod(x.shape) for x in shapes.unconstrained.values())
     if numbers <= limit or not traced.is_local:
         return None
     for plate, total in traced.survey.plates.items():
         size = max(2, math.ceil(total / math.ceil(numbers / limit)))
         for axes in guess_axes(arguments, total) if size < total else ():
-            with suppress(*MODEL_COMPLAINTS):
-                first = arguments.at(axes, np.arange(size))
-                part = data_sets.trace(first)
-                site_axes = _changed_axes(*(t.program.graph.output_shapes for t in (traced, part))).values
-                if part.survey.plates[plate] == size and _is_separable(data_sets, arguments, axes, total):
-                    reading = data_sets.read(first, part, is_made_up=True).reading
-                    if reading.layout.series_plates[:1] == (plate,):
-                        return Chunks(arguments, axes, site_axes, reading.chain, total, size)
-                    break
+            try:
+                part = data_sets.trace(first := arguments.at(axes, np.arange(size)))
+                site_axes = _changed_axes(shapes.values, part.program.graph.output_shapes.values)
+                if part.survey.plates[plate] != size or not _is_separable(data_sets, arguments, axes, total):
+                    continue
+            except MODEL_COMPLAINTS:
+                continue
+            reading = data_sets.read(first, part, is_made_up=True).reading
+            if reading.layout.series_plates[:1] == (plate,):
+                return Chunks(arguments, axes, site_axes, reading.chain, total, size)
+            break
     return None
 
 
@@ -100,8 +102,15 @@ def _typical_inputs(start: Program) -> dict[str, Any]:
 
 
 @jit_once
-def _run(program: Program, inputs: dict[str, Array]) -> Outputs:
-    return program.run(inputs | {KEY: np.zeros(2, np.uint32)}, lambda outputs: outputs)
+def _by_site(program: Program, inputs: dict[str, Array]) -> dict[str, tuple[list, list]]:
+    """The arrays of each site's value, and of its density."""
+    out = program.run(inputs | {KEY: np.zeros(2, np.uint32)}, lambda outputs: outputs)
+    return {name: (jax.tree.leaves(x), jax.tree.leaves(out.densities.get(name))) for name, x in out.values.items()}
+
+
+def _is_close(found: np.ndarray, expected: np.ndarray) -> bool:
+    largest = np.abs(1.0 * expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(found, expected, rtol=0, atol=1e-5 * largest, equal_nan=True)
 
 
 def _is_separable(data_sets: DataSets, arguments: Arguments, axes: ArgumentAxes, total: int) -> bool:
@@ -114,24 +123,16 @@ def _is_separable(data_sets: DataSets, arguments: Arguments, axes: ArgumentAxes,
     both, later = (data_sets.trace(arguments.at(axes, index)) for index in (chosen, chosen[half]))
 
     def halved(tree: Any, like: Any) -> Any:
-        return jax.tree.map(lambda x, a: x if a is None else x.take(half, a), tree, _changed_axes(tree, like))
+        return jax.tree.map(lambda x, axis: x if axis is None else x.take(half, axis), tree, _changed_axes(tree, like))
 
     inputs = jax.device_get(_typical_inputs(both.start))
-    found = jax.device_get(_run(later.program, halved(inputs, later.start.graph.output_shapes)))
-    whole = jax.device_get(_run(both.program, inputs))
-    expected, sources, changed = halved(whole, found), both.program.graph.output_sources, _changed_axes(whole, found)
+    found = jax.device_get(_by_site(later.program, halved(inputs, later.start.graph.output_shapes)))
+    whole = jax.device_get(_by_site(both.program, inputs))
     for name, site in both.survey.sites.items():
-        is_shared = not jax.tree.leaves(changed.values[name])
-        if any(KEY in leaf for leaf in jax.tree.leaves(sources.values[name])):
-            if is_shared:  # each chunk would draw its own
-                return False
-            continue
-        fields = ["values"] + ["densities"] * (name in whole.densities and not (is_shared and site.kind == "latent"))
-        for new, old in zip(
-            *(jax.tree.leaves([getattr(x, field)[name] for field in fields]) for x in (found, expected))
-        ):
-            if not np.allclose(
-                new, old, 1e-5, 1e-5 * np.abs(np.nan_to_num(1.0 * old, posinf=0, neginf=0)).max(initial=0), True
-            ):
-                return False
+        is_shared = not jax.tree.leaves(_changed_axes(whole[name][0], found[name][0]))
+        is_random = any(KEY in leaf for leaf in jax.tree.leaves(both.program.graph.output_sources.values[name]))
+        values, densities = jax.tree.map(_is_close, found[name], halved(whole[name], found[name]))
+        # Each chunk would draw a shared random site for itself. A global's prior plays no part after training.
+        if is_shared if is_random else not (all(values) and (all(densities) or (is_shared and site.kind == "latent"))):
+            return False
     return True

@@ -13,7 +13,7 @@ from jax import Array
 from numpyro_vkf.eager import at_once, is_concrete, is_spread
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.expansion import Target
-from numpyro_vkf.inference.search import Start, search_all
+from numpyro_vkf.inference.start import Start, find_start
 from numpyro_vkf.inference.trust import require_trust
 from numpyro_vkf.reading.arguments import Arguments, Features
 from numpyro_vkf.reading.future import end_at_last_observations, split
@@ -45,7 +45,7 @@ class DataSet:
             key = [np.asarray(x).tobytes() for x in jax.tree.leaves(target.globals_)] if is_concrete(target) else None
             if self.searched and self.searched[0] == key:
                 return self.searched[1]
-            start, disagreement = search_all(target)
+            start, disagreement = find_start(target)
             require_trust(target, start, disagreement)
         if key is not None:
             self.searched = key, start

@@ -18,7 +18,7 @@ from numpyro_vkf.encoders.correction import CorrectionLSTM
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.filtering import Filtered
 from numpyro_vkf.inference.posterior import Posterior, draw
-from numpyro_vkf.inference.search import Start, search_all
+from numpyro_vkf.inference.start import Start, find_start
 from numpyro_vkf.params import param_names, posterior_from, starting_params
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.streaming import Stream, form_of
@@ -123,8 +123,8 @@ class AutoVKF(AutoGuide):
         target, training = lax.stop_gradient(target), self.data_sets.training
         is_training = self.data_sets.is_training(data)
         if is_training is False or training is None or training.searched is None:
-            return search_all(target)[0]
-        return lax.cond(is_training, lambda known=training.searched[1]: known, lambda: search_all(target)[0])
+            return find_start(target)[0]
+        return lax.cond(is_training, lambda known=training.searched[1]: known, lambda: find_start(target)[0])
 
     def _answers(self, params: Params) -> Answers:
         return Answers(self.data_sets, params, self.encoder, self.prefix)

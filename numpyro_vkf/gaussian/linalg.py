@@ -13,7 +13,7 @@ _UNROLL_UP_TO = 4
 
 def total(x: Array, axis: int = -1) -> Array:
     """`x.sum(axis)`. A short axis is added up by hand, which fuses where a reduction would call a library."""
-    if not 1 < x.shape[axis] <= _UNROLL_UP_TO:
+    if not 1 < x.shape[axis] <= 2 * _UNROLL_UP_TO:
         return x.sum(axis)
     return reduce(lax.add, (lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])))
 

@@ -13,12 +13,11 @@ from jax.flatten_util import ravel_pytree
 from numpyro_vkf.chain import Chain, Globals, has_one_mode, is_linear_gaussian
 from numpyro_vkf.eager import jit_once
 from numpyro_vkf.gaussian.smoother import smooth
-from numpyro_vkf.inference.coefficients import fit_coefficients
 from numpyro_vkf.inference.expansion import Target, expand
 from numpyro_vkf.inference.newton import Effort, Reference, settle
-from numpyro_vkf.inference.search import Start, search_all
+from numpyro_vkf.inference.start import Start, find_start
 
-_EFFORT, _FOR_COEFFICIENTS = Effort(50, 0.01), Effort(25, 0.03)
+_EFFORT = Effort(50, 0.01)
 
 
 @jax.jit
@@ -43,9 +42,9 @@ def _evaluate(target: Target, start: Start) -> tuple[Array, Any, Start, bool]:
     """The log marginal, its slope, the posterior that goes with it, and whether that has settled."""
     chain, globals_ = target.chain, target.globals_
     if start.coefficients is not None:
-        fit = fit_coefficients(target, start.coefficients, start.reference, _FOR_COEFFICIENTS)
+        start, fit = start.refit(target)
         value, slope = _with_prior(chain, globals_, fit.log_evidence, fit.slope)
-        return value, slope, Start(fit.reference, fit.coefficients), bool(fit.coefficients.change.max() < 0.5)
+        return value, slope, start, bool(fit.coefficients.change.max() < 0.5)
     reference = settle(target, start.reference, Effort(1, 0.0) if is_linear_gaussian(chain) else _EFFORT)
     is_settled = is_linear_gaussian(chain) or bool(reference.change.max() < 0.5)
     value, slope = _log_marginal(chain, globals_, reference)
@@ -74,7 +73,7 @@ class Marginal:
 
         self.named = jax.jit(lambda vector: named(vector.astype(start.dtype)))
         self._pull_back = jax.jit(lambda vector, slope: jax.vjp(named, vector.astype(start.dtype))[1](slope)[0])
-        self.posterior = search_all(self.target(self.start), with_scores=False)[0]
+        self.posterior = find_start(self.target(self.start), with_scores=False)[0]
         self.lowest = np.inf
 
     def target(self, vector: np.ndarray) -> Target:
@@ -99,7 +98,7 @@ class Marginal:
     def search_again(self, vector: np.ndarray) -> None:
         """As the globals move, another mode of the path may overtake the one being followed."""
         if not has_one_mode(self.chain):
-            self.posterior = search_all(self.target(vector), self.posterior, with_scores=False)[0]
+            self.posterior = find_start(self.target(vector), self.posterior, with_scores=False)[0]
 
     def fork(self) -> "Marginal":
         """A copy for a descent from elsewhere."""

@@ -16,12 +16,12 @@ from numpyro_vkf.encoders.base import Encoder, Observed, Weights
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI
 from numpyro_vkf.gaussian.linalg import log_diagonal
-from numpyro_vkf.inference.coefficients import fit_coefficients, with_coefficients
+from numpyro_vkf.inference.coefficients import with_coefficients
 from numpyro_vkf.inference.conditional import Conditional, condition, draw_path, settle_nearby
 from numpyro_vkf.inference.expansion import Target
 from numpyro_vkf.inference.globals import GlobalPosterior
 from numpyro_vkf.inference.newton import Effort, Reference
-from numpyro_vkf.inference.search import Start
+from numpyro_vkf.inference.start import Start
 from numpyro_vkf.misfit import NoiseShape
 
 _CHUNK_ELEMENTS = 2**21  # of pair covariances held at once
@@ -144,8 +144,7 @@ def draw(posterior: Posterior, start: Start, key: Array, sign: Any = 1.0) -> tup
     target, log_density, (for_coefficients, noise) = _draw_globals(posterior, key, sign)
     if start.coefficients is not None:
         if target.globals_:
-            fit = fit_coefficients(*lax.stop_gradient((target, start.coefficients, start.reference)), _FOLLOW_GLOBALS)
-            start = start._replace(coefficients=fit.coefficients, reference=fit.reference)
+            start, _ = start.refit(lax.stop_gradient(target), _FOLLOW_GLOBALS)
         target, log_coefficients = _draw_coefficients(posterior, target, start, for_coefficients)
         log_density += log_coefficients
     values, log_path = _draw_given(posterior, target, settle_nearby(target, start.reference), noise, key)

@@ -12,61 +12,17 @@ from numpyro_vkf.gaussian.factors import Regression
 from numpyro_vkf.gaussian.linalg import invert_upper, matvec
 from numpyro_vkf.gaussian.points import normal_points
 from numpyro_vkf.gaussian.smoother import roll_out, smooth
-from numpyro_vkf.inference.coefficients import (
-    Coefficients,
-    fit_coefficients,
-    fit_prior,
-    score_profile,
-    with_coefficients,
-)
 from numpyro_vkf.inference.expansion import Target, expand, first_spreads, squared_sds
-from numpyro_vkf.inference.newton import FROM_SCRATCH, Effort, Reference, settle, unsettled
+from numpyro_vkf.inference.newton import FROM_SCRATCH, Reference, settle, unsettled
 from numpyro_vkf.inference.sweeps import run_filter
 
 _DISPERSED_STARTS = 16
-_FOR_COEFFICIENTS = Effort(50, 0.03)
 _PIN_SD = 0.25  # of the prior's
 
 
 class Found(NamedTuple):
     best: Reference
     disagreement: Array  # (series,): the RMS error, in posterior sds, of ignoring the other starts' optima
-
-
-class Start(NamedTuple):
-    """The posterior of one data set under some globals. Draws under nearby globals begin from it."""
-
-    reference: Reference
-    coefficients: Coefficients | None = None
-    scores: Array | None = None  # what their Gaussian misses
-
-    def complete(self, target: Target) -> Target:
-        """`target` with the coefficients, if there are any, at their means."""
-        return target if self.coefficients is None else _at_means(target, self.coefficients)
-
-
-@jit_once
-def _at_means(target: Target, coefficients: Coefficients) -> Target:
-    return with_coefficients(target, coefficients.mean)
-
-
-def search_all(target: Target, also: Start | None = None, *, with_scores: bool = True) -> tuple[Start, Array]:
-    """The posterior of the coefficients and the path, and `Found.disagreement`."""
-    if not target.chain.coefficients:
-        found = search(target, also and also.reference)
-        return Start(found.best), found.disagreement
-    if also is None:
-        prior = fit_prior(target)
-        first = prior._replace(root=0.3 * prior.root)
-        also = Start(search(_at_means(target, first)).best, first)
-    coefficients, reference, *_ = fit_coefficients(target, also.coefficients, also.reference, _FOR_COEFFICIENTS)
-    if has_one_mode(target.chain):
-        found = Found(settle(_at_means(target, coefficients), reference, FROM_SCRATCH), 0 * reference.change)
-    else:  # at the fitted coefficients, another mode of the path may be ahead
-        found = search(_at_means(target, coefficients), reference)
-        coefficients = fit_coefficients(target, coefficients, found.best, _FOR_COEFFICIENTS).coefficients
-    scores = score_profile(target, coefficients, found.best) if with_scores else None
-    return Start(found.best, coefficients, scores), found.disagreement
 
 
 @jit_once

@@ -17,7 +17,7 @@ from numpyro_vkf.inference.conditional import Conditional, draw_path
 from numpyro_vkf.inference.expansion import Expansion, Target, expand, rounding
 from numpyro_vkf.inference.filtering import Strain
 from numpyro_vkf.inference.newton import Reference
-from numpyro_vkf.inference.search import Start
+from numpyro_vkf.inference.start import Start
 
 _LARGEST_ROUNDING = 0.06  # one unit in the last place, in sds: noise of 2e-6 times the state, in float32
 _LARGEST_DRIFT = 0.05  # in posterior sds

@@ -191,7 +191,7 @@ def check_scales(survey: Survey, layout: Layout) -> None:
     for plate in survey.subsampled.keys() - set(layout.series_plates):
         raise ModelError(
             f"Plate '{plate}' is subsampled, but its members are not independent series. Drop its subsample_size: "
-            "only whole series can be left out."
+            "only whole series can be left out, with all their sites inside the plate."
         )
     for name, role in layout.roles.items():
         is_outside = role != "global" and not survey.subsampled.keys() <= survey.sites[name].plates.keys()

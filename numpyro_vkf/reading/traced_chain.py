@@ -106,7 +106,7 @@ class TracedChain:
     @property
     def slot_names(self) -> str:
         sites = [f"{slots.name} {slots.start}" for slots in self.structure.latents + self.structure.coefficients]
-        return ", ".join([*sites, *(str(slots.start) for slots in self.structure.carries), str(self.shape[1:])])
+        return ", ".join([*sites, *(str(slots.start) for slots in self.structure.carries), str(self.shape[2])])
 
     def used_slots(self) -> np.ndarray:
         used = self.latent_slots()[1:].any((0, 1)) | (np.arange(self.shape[2]) < self.constants)

@@ -111,19 +111,6 @@ def subsampled(y):
         sample("y", dist.Normal(walk(len(y)), 0.5).to_event(1), obs=y)
 
 
-def per_series_scale(y):
-    with plate("series", 3):
-        scale = sample("scale", dist.HalfNormal())
-        z = sample("z", dist.GaussianRandomWalk(scale, len(y)))
-        sample("y", dist.Normal(z, 0.5).to_event(1), obs=y)
-
-
-def per_series_coefficient(y):
-    with plate("series", 3):
-        gain = sample("gain", dist.Normal(1.0, 0.1))
-        sample("y", dist.Normal(gain[:, None] * walk(len(y)), 0.5).to_event(1), obs=y)
-
-
 def large_state(y):
     z = sample("z", dist.GaussianRandomWalk(jnp.ones(129), len(y)).to_event(1))
     sample("y", dist.Normal(z.sum(0), 0.5), obs=y)
@@ -163,8 +150,6 @@ REFUSALS = [
     (short_conditioning, "'y' is conditioned on 20 values.*mask"),
     (masked_state, "'z' is masked.*observed site alone"),
     (subsampled, "'series' is subsampled"),
-    (per_series_scale, "'scale' acts as a scale.*to_event"),
-    (per_series_coefficient, "'gain' acts as a scale or a coefficient"),
     (large_state, "'z' holds 129 numbers.*limit of 128.*plate"),
     (many_globals, "1001 in 'offsets'.*limit of 1000"),
     (counts, "'y' lie outside the support.*Poisson"),

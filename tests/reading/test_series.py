@@ -6,10 +6,23 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
+from scipy import stats
 
 from benchmarks.grid import Moments
+from numpyro_vkf import AutoVKF
 from numpyro_vkf.reference import kalman_filter
-from tests.helpers import KEY, assert_close, draw_moments, elbo, fit, local_level, noisy_walk, nuts_moments
+from tests.helpers import (
+    KEY,
+    assert_close,
+    draw_moments,
+    elbo,
+    fit,
+    local_level,
+    moments,
+    noisy_walk,
+    nuts_moments,
+    untrained,
+)
 
 STEP, NOISE = 0.3, 0.5
 
@@ -163,3 +176,30 @@ def test_a_per_series_level_of_volatility_matches_nuts():
     found, exact = draw_moments(*fit(model, y)), nuts_moments(model, y)
     for name in ("level", "walk"):
         assert_close(found[name], exact[name], mean=0.12, sd=0.06)
+
+
+def test_a_padded_series_gets_the_posterior_that_it_gets_alone():
+    """With heavy-tailed steps, a Gaussian fitted to the padding would narrow the last observed steps."""
+
+    def model(y, seen):
+        def step(level, inputs):
+            with plate("series", len(level)):
+                level = sample("level", dist.StudentT(3.0, level, STEP))
+                sample("y", dist.Normal(level, 2.0).mask(inputs[1]), obs=inputs[0])
+            return level, None
+
+        scan(step, jnp.zeros(y.shape[1]), (y, seen))
+
+    y, guide = noisy_walk((30, 2)), AutoVKF(model)
+    seen = np.arange(30)[:, None] < np.array([10, 0])
+    params = untrained(guide)
+    params["auto_lstm_output"] = 0.3 * np.random.default_rng(0).normal(size=params["auto_lstm_output"].shape)
+    params["auto_lstm_input"] = params["auto_lstm_input"] + 0.3
+    alone, padded = (y[:10, :1], seen[:10, :1]), (np.where(seen, y, np.nan), seen)
+    draws = guide.sample_posterior(KEY, params, *padded, sample_shape=(20_000,))["level"]
+    expected = draw_moments(guide, params, *alone, count=20_000)["level"]
+    assert_close(moments(draws[:, :10, :1]), expected, mean=0.025, sd=0.015)
+    assert stats.kstest(np.diff(draws[:1000, 9:], axis=1).ravel(), stats.t(3, 0, STEP).cdf).pvalue > 0.01
+    assert elbo(guide, params, *padded, particles=4000) == pytest.approx(
+        elbo(guide, params, *alone, particles=4000), abs=0.15
+    )

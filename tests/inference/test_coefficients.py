@@ -1,0 +1,141 @@
+"""Per-series scales and coefficients, against a grid over them with the Kalman filter at each point."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpyro import plate, sample
+from numpyro.contrib.control_flow import scan
+from scipy import stats
+from scipy.special import logsumexp, softmax
+
+from benchmarks.grid import Moments
+from numpyro_vkf import AutoVKF, ModelError, ObservationLSTM
+from numpyro_vkf.reference import kalman_filter, kalman_smoother
+from tests.helpers import (
+    KEY,
+    assert_close,
+    draw_moments,
+    elbo,
+    fit,
+    moments,
+    noisy_walk,
+    nuts_moments,
+    stream,
+    untrained,
+)
+
+NOISE = 0.5
+
+
+def own_scales(y):
+    with plate("series", y.shape[1]):
+        scale = sample("scale", dist.HalfNormal(0.5))
+        level = sample("level", dist.GaussianRandomWalk(scale, len(y)))
+        sample("y", dist.Normal(level, NOISE).to_event(1), obs=y.T)
+
+
+def on_a_grid(y, solve, scales):
+    """Exact results with an axis for the scale, after time."""
+    return solve(
+        np.broadcast_to(y[:, None, :, None], (len(y), len(scales), y.shape[1], 1)),
+        initial_mean=0.0,
+        initial_covariance=0.0,
+        transition_matrix=1.0,
+        transition_covariance=scales[None, :, None, None, None] ** 2,
+        observation_matrix=1.0,
+        observation_covariance=NOISE**2,
+    )
+
+
+def mixed(weights, mean, sd=0.0):
+    total = np.sum(weights * mean, -2)
+    return Moments(total, np.sqrt(np.sum(weights * (mean**2 + sd**2), -2) - total**2))
+
+
+def panel(steps, series, seed):
+    return noisy_walk((steps, series), 0.5 * np.abs(np.random.default_rng(seed + 9).normal(size=series)), NOISE, seed)
+
+
+@pytest.mark.xdist_group("coefficients")
+class TestOwnScales:
+    scales = np.arange(0.002, 2.5, 0.004)
+    log_prior = stats.halfnorm(0, 0.5).logpdf(scales)[:, None] + np.log(0.004)
+    y = panel(40, 30, seed=1)
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def fitted(cls):
+        return fit(own_scales, panel(40, 30, seed=0), steps=500)
+
+    def test_unseen_series_get_their_exact_posterior_and_the_lstm_helps(self, fitted):
+        guide, params = fitted
+        exact = on_a_grid(self.y, kalman_smoother, self.scales)
+        weights, found = softmax(exact.log_likelihood + self.log_prior, 0), draw_moments(guide, params, self.y)
+        assert jax.tree.map(np.shape, params) == jax.tree.map(np.shape, untrained(guide))  # nothing is per series
+        assert guide.roles == {"scale": "series", "level": "path"}
+        assert_close(found["scale"], mixed(weights, self.scales[:, None]), mean=0.07, sd=0.07)
+        assert_close(Moments(*(x.T for x in found["level"])), mixed(weights, exact.mean[..., 0], exact.sd[..., 0]))
+        evidence = logsumexp(exact.log_likelihood + self.log_prior, 0).sum()
+        before, after = (evidence - elbo(guide, x, self.y, particles=500) for x in (untrained(guide), params))
+        assert -0.1 < after < 0.6 * before
+
+    def test_the_filter_learns_each_scale_as_the_data_arrive(self, fitted):
+        exact = on_a_grid(self.y, kalman_filter, self.scales)
+        joint = exact.log_predictive.cumsum(0) + self.log_prior
+        now = stream(*fitted, [30, 5, 5], self.y)
+        expected = mixed(softmax(joint, 1), exact.mean[..., 0], exact.sd[..., 0])
+        assert_close(Moments(now.mean["level"], now.sd["level"]), expected, mean=0.02, sd=0.01)
+        np.testing.assert_allclose(now.log_predictive.cumsum(0), logsumexp(joint, 1), atol=0.1)
+
+    def test_a_forecast_holds_the_uncertainty_of_the_scale(self, fitted):
+        exact = on_a_grid(np.where(np.arange(40)[:, None] < 15, self.y, np.nan), kalman_filter, self.scales)
+        ahead = fitted[0].forecast(KEY, fitted[1], self.y, num_observed=15, sample_shape=(4000,))
+        expected = mixed(
+            softmax(exact.log_likelihood + self.log_prior, 0), exact.mean[15:, ..., 0], exact.sd[15:, ..., 0]
+        )
+        assert_close(moments(ahead["level"].mT), expected, sd=0.05)
+
+
+def test_a_hierarchy_of_coefficients_and_means_matches_nuts():
+    def model(y):
+        centre = sample("centre", dist.Normal(0.5, 0.5))
+        with plate("series", y.shape[1]):
+            mean, memory = sample("mean", dist.Normal(0.0, 2.0)), sample("memory", dist.Normal(centre, 0.15))
+            noise = sample("noise", dist.LogNormal(-1.0, 0.3))
+
+        def step(z, y):
+            with plate("series", len(y)):
+                z = sample("z", dist.Normal(mean + memory * (z - mean), 1.0))
+                sample("y", dist.Normal(z, noise), obs=y)
+            return z, None
+
+        scan(step, mean, y)
+
+    random, y = np.random.default_rng(0), np.zeros((41, 5))
+    for step in range(40):
+        y[step + 1] = np.linspace(0.3, 0.8, 5) * y[step] + random.normal(size=5)
+    y = np.arange(5) - 2 + y[1:] + 0.4 * random.normal(size=(40, 5))
+    guide, params = fit(model, y, steps=300)
+    found, exact = draw_moments(guide, params, count=2000), nuts_moments(model, y)
+    assert set(guide.data_sets.training.reading.layout.coefficients) == {"memory", "noise"}
+    for name in ("centre", "mean", "memory", "noise", "z"):
+        assert_close(found[name], exact[name], mean=0.15, sd=0.12)
+
+
+def test_local_sites_give_a_single_series_its_own_scale():
+    def model(y, extra=0):
+        scale = sample("scale", dist.HalfNormal(0.5))
+        noise = NOISE * jnp.exp(sample("extra", dist.Normal(), sample_shape=(extra,)).sum()) if extra else NOISE
+        sample("y", dist.Normal(sample("level", dist.GaussianRandomWalk(scale, len(y))), noise), obs=y)
+
+    guide, y, scales = AutoVKF(model, local_sites=["scale"]), noisy_walk(1000, 1.0), np.linspace(0.8, 1.2, 100)
+    weights = softmax(on_a_grid(y[:, None], kalman_filter, scales).log_likelihood - 2 * scales[:, None] ** 2, 0)
+    assert_close(
+        draw_moments(guide, untrained(guide), y, count=2000)["scale"], mixed(weights, scales[:, None]), 0.08, 0.05
+    )
+    with pytest.raises(ModelError, match="at most 3 numbers a series"):
+        AutoVKF(model, local_sites=["scale", "extra"]).filter(untrained(guide), y, extra=3)
+    with pytest.raises(ModelError, match="ObservationLSTM cannot see"):
+        AutoVKF(model, local_sites=["scale"], encoder=ObservationLSTM(lambda y: y[:, None])).median({}, y)
