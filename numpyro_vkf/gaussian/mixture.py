@@ -8,6 +8,8 @@ from jax import Array, lax
 from jax.scipy.special import ndtr
 from scipy.special import ndtri
 
+_HALVINGS = 20
+
 
 class Mixture(NamedTuple):
     means: Array  # (components, ...)
@@ -35,16 +37,19 @@ class Mixture(NamedTuple):
         return {level: self._quantile(level) for level in levels}
 
     def _quantile(self, level: float) -> Array:
-        def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (bracket[0] + bracket[1]) / 2
-            gap = middle - self.means
-            is_low = self.average(1.0 * (gap >= 0) if self.sds is None else ndtr(gap / self.sds.clip(1e-30))) < level
-            return jnp.where(is_low, middle, bracket[0]), jnp.where(is_low, bracket[1], middle)
-
         own = self.means if self.sds is None else self.means + float(ndtri(level)) * self.sds
         if len(own) == 1:
             return own[0]
+        tolerance = 0.0 if self.sds is None else 0.004 * self.sd  # points may be far closer than their sd suggests
+
+        def halve(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+            low, high, count = state
+            gap = (middle := (low + high) / 2) - self.means
+            is_low = self.average(1.0 * (gap >= 0) if self.sds is None else ndtr(gap / self.sds.clip(1e-30))) < level
+            is_open = high - low > tolerance  # so that no element's result depends on another's
+            return jnp.where(is_open & is_low, middle, low), jnp.where(is_open & ~is_low, middle, high), count + 1
+
         counts = None if self.weights is None else self.weights > 1e-6
-        bracket = own.min(0, initial=jnp.inf, where=counts), own.max(0, initial=-jnp.inf, where=counts)
-        low, high = lax.fori_loop(0, 20 if self.sds is None else 12, halve, bracket)
+        start = own.min(0, initial=jnp.inf, where=counts), own.max(0, initial=-jnp.inf, where=counts), 0
+        low, high, _ = lax.while_loop(lambda s: (s[1] - s[0] > tolerance).any() & (s[2] < _HALVINGS), halve, start)
         return (low + high) / 2
