@@ -37,3 +37,10 @@ def test_volatility(tmp_path):
     printed = run("examples/volatility.py", "--quick", cwd=tmp_path)
     assert 90 < float(re.search(r"covered ([\d.]+)%", printed)[1]) <= 100
     assert {path.name for path in (tmp_path / "volatility_output").iterdir()} == {"guide.npz", "volatility.png"}
+
+
+def test_panel(tmp_path):
+    printed = run("examples/panel.py", "--quick", cwd=tmp_path)
+    error, ratio = map(float, re.search(r"log_rate +(\S+) +(\S+)", printed).groups())
+    assert error < 0.2 and 0.9 < ratio < 1.1
+    assert (tmp_path / "panel_output" / "panel.png").stat().st_size > 1000

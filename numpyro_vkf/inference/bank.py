@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from numpyro_vkf.chain import is_linear_gaussian
 from numpyro_vkf.gaussian.filter import Belief
 from numpyro_vkf.gaussian.linalg import matmul, squared_norm
 from numpyro_vkf.gaussian.mixture import Mixture
@@ -78,15 +79,24 @@ def new_bank(posterior: Posterior) -> Bank:
     return jax.vmap(members)(vectors, jnp.asarray(points, float).reshape(len(vectors), -1, count))
 
 
-def run_group(posterior: Posterior, bank: Bank, beliefs: Beliefs | None, noise: Array) -> Group:
+def shared_guess(posterior: Posterior, bank: Bank) -> Array | None:
+    """A path from which every filter of a linear chain needs only one sweep."""
+    target = with_coefficients(posterior.target(posterior.centre), bank.coefficients.mean((0, 1)))
+    if bank.log_weights[..., 0].size == 1 or not is_linear_gaussian(target.chain):
+        return None
+    return run_filter(target, target.chain.prior_path(target.globals_)).pairs.mean
+
+
+def run_group(posterior: Posterior, bank: Bank, beliefs: Beliefs | None, noise: Array, guess: Array | None) -> Group:
     """One group of `bank`, from the model's start or from its `beliefs`. `noise` is (members, points, d)."""
     shared, memory = posterior.resumed_target(bank.globals_, beliefs and beliefs.memory)
 
     def run_member(coefficients: Array, before: Handover | None, noise: Array) -> tuple:
         target = with_coefficients(shared, coefficients)
-        sweeps = (
-            resume_filter(target, before) if before else run_filter(target, target.chain.prior_path(target.globals_))
-        )
+        if before is None:
+            sweeps = run_filter(target, target.chain.prior_path(target.globals_) if guess is None else guess)
+        else:
+            sweeps = resume_filter(target, before)
         objectives = step_objectives(posterior.chain, target, sweeps.pairs)
         objectives = objectives.at[1:].add(target.chain.series_log_density(target.globals_)[1:])
         return sweeps, objectives, site_mixtures(target, sweeps.pairs, noise)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from numpyro_vkf.chain import Chain, Globals
 from numpyro_vkf.gaussian.mixture import Mixture
 from numpyro_vkf.gaussian.points import sobol_points
-from numpyro_vkf.inference.bank import Bank, Beliefs, new_bank, run_group
+from numpyro_vkf.inference.bank import Bank, Beliefs, new_bank, run_group, shared_guess
 from numpyro_vkf.inference.posterior import Posterior
 
 _POINTS = 1024  # over all draws, for a site that is not affine in the pair
@@ -95,9 +95,10 @@ def filter_chain(
     (count, members), size = bank.log_weights.shape[:2], chain.shape[-1]
     half = sobol_points(max(_POINTS // 2, 4 * count * members), size).reshape(count, members, -1, size)
     inputs = bank, beliefs, jnp.asarray(np.concatenate([half, -half], 2), float)
+    guess = shared_guess(posterior, bank) if state is None else None
 
     def add_chunk(covariance: Array, chunk: tuple) -> tuple[Array, Any]:
-        groups = jax.vmap(partial(run_group, posterior))(*chunk)
+        groups = jax.vmap(partial(run_group, posterior, guess=guess))(*chunk)
         return covariance + groups.pair_covariance.sum(0) / count, groups._replace(
             pair_covariance=jnp.zeros((at_once, 0))
         )

@@ -24,7 +24,7 @@ from numpyro_vkf.inference.newton import Effort, Reference
 from numpyro_vkf.inference.start import Start
 from numpyro_vkf.misfit import NoiseShape
 
-_CHUNK_ELEMENTS = 2**21  # of pair covariances held at once
+_CHUNK_ELEMENTS = 2**18  # of pair covariances held at once
 _FOLLOW_GLOBALS = Effort(10, 0.3)
 
 

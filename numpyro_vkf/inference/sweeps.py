@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_vkf.chain import is_curved
+from numpyro_vkf.chain import is_curved, is_linear_gaussian
 from numpyro_vkf.gaussian.factors import Regression, Transition, multiply
 from numpyro_vkf.gaussian.filter import Belief, Pairs, Tilt, filter_pairs, hand_on, tilted
 from numpyro_vkf.gaussian.linalg import matvec
@@ -19,6 +19,7 @@ from numpyro_vkf.inference.second_order import second_order
 from numpyro_vkf.inference.tilt import find_tilt, tilted_terms
 
 _TOLERANCE = 0.005  # in posterior sds
+_LINEAR_TOLERANCE = 30.0  # one sweep is exact there, unless it starts so far away that digits are lost
 _PATIENCE = 60  # sweeps that one step may take once all before it have settled
 _LONGEST_MOVE = 1.5  # of a log rate, a log scale or a logit in one sweep
 
@@ -63,6 +64,7 @@ def run_filter(
     `resume` takes the place of row 0, and is about the first state of `prior_path`.
     """
     chain, grid, states = target.chain, prior_path.shape[:2], target.chain.states
+    tolerance = _LINEAR_TOLERANCE if is_linear_gaussian(chain) else _TOLERANCE
     prior_spreads = first_spreads(target, prior_path)
 
     def by_cell(condition: Array, then: Spreads, otherwise: Spreads) -> Spreads:
@@ -105,10 +107,9 @@ def run_filter(
 
         is_next = jnp.pad(progress.is_settled[:-1], ((1, 0), (0, 0)), constant_values=True)
         waited = progress.waited + is_next
-        is_done = progress.is_settled | (change < _TOLERANCE) | (waited > _PATIENCE)
+        is_done = progress.is_settled | (change < tolerance) | (waited > _PATIENCE)
         is_lost = ~jnp.isfinite(change)  # expanded too far from where the filter is: begin again
-        is_settled = jnp.cumsum(~is_done, 0) == 0
-        is_settled |= jnp.cumsum(is_lost & (waited > _PATIENCE), 0) > 0  # nothing after this can be mended
+        is_settled = ~_from_the_first(~is_done) | _from_the_first(is_lost & (waited > _PATIENCE))  # or past mending
 
         moved = jnp.where(is_lost[..., None], prior_path, path + taken[..., None] * step)
         pairs = tilted(pairs, tilt)
@@ -116,7 +117,7 @@ def run_filter(
             pairs._replace(mean=path + pairs.mean),
             jnp.where(is_settled[..., None], path, moved),
             by_cell(is_settled, spreads, by_cell(is_lost, prior_spreads, moved_spreads)),
-            change,
+            change * (_TOLERANCE / tolerance),
             rounding(chain, expansion, path),
             _handover(*jax.tree.map(lambda x: x[-1], (path, expansion.at.following, pairs, transition))),
         )
@@ -132,6 +133,12 @@ def run_filter(
     handover = Handover(prior_path[0], Belief(prior_path[0, :, :states], pairs.root[0, :, :states, :states]))
     start = Sweeps(pairs, prior_path, prior_spreads, zeros, dict.fromkeys(chain.terms, jnp.zeros(())), handover)
     return lax.while_loop(lambda state: ~state[1].is_settled.all(), sweep, (start, progress))[0]
+
+
+def _from_the_first(flags: Array) -> Array:
+    """Whether each series' flag has been set by each step."""
+    steps = jnp.arange(len(flags))[:, None]
+    return steps >= jnp.where(flags, steps, len(flags)).min(0)
 
 
 def _handover(reference: Array, state: Array, pair: Pairs, transition: Transition) -> Handover:
