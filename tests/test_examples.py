@@ -26,8 +26,10 @@ def test_time_varying_regression(tmp_path):
     assert saved == {"filter.png", "training.png", "variances.png", "autovkf.nc", "nuts.nc"}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md"])
-def test_the_code_in_the_manual_runs(page):
+@pytest.mark.xdist_group("manual")  # the pages share compiled code
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/streaming.md", "docs/panels.md", "docs/models.md"])
+def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
