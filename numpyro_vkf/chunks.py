@@ -70,6 +70,8 @@ def plan_chunks(data_sets: DataSets, arguments: Arguments, traced: TracedModel, 
         return None
     for plate, total in traced.survey.plates.items():
         size = max(2, math.ceil(total / math.ceil(numbers / limit)))
+        while any(abs(size - n) <= 1 for x in shapes.unconstrained.values() for n in x.shape if n > 2):
+            size += 1  # so that no axis of a chunk can be mistaken for time
         for axes in guess_axes(arguments, total) if size < total else ():
             try:
                 part = data_sets.trace(first := arguments.at(axes, np.arange(size)))
@@ -110,7 +112,7 @@ def _by_site(program: Program, inputs: dict[str, Array]) -> dict[str, tuple[list
 
 def _is_close(found: np.ndarray, expected: np.ndarray) -> bool:
     largest = np.abs(1.0 * expected[np.isfinite(expected)]).max(initial=0)
-    return np.allclose(found, expected, rtol=0, atol=1e-5 * largest, equal_nan=True)
+    return found.shape == expected.shape and np.allclose(found, expected, rtol=0, atol=1e-5 * largest, equal_nan=True)
 
 
 def _is_separable(data_sets: DataSets, arguments: Arguments, axes: ArgumentAxes, total: int) -> bool:
@@ -118,21 +120,31 @@ def _is_separable(data_sets: DataSets, arguments: Arguments, axes: ArgumentAxes,
 
     They do not if the model takes a statistic across series, or tells them apart by position.
     """
-    count = min(2 * _TRIAL_SERIES, total)
-    chosen, half = np.linspace(0, total - 1, count).astype(int), np.arange(count // 2, count)
-    both, later = (data_sets.trace(arguments.at(axes, index)) for index in (chosen, chosen[half]))
+    half = min(_TRIAL_SERIES, total // 2)
+    chosen = np.linspace(0, total - 1, 2 * half).astype(int)
+    many = data_sets.trace(arguments.at(axes, chosen))
+    inputs = jax.device_get(_typical_inputs(many.start))
+    expected = jax.device_get(_by_site(many.program, inputs))
+    # A maximum lies in one half only, and a level of a factor is missing from a pair.
+    for index in (np.arange(half), half + np.arange(half), np.array([0, half])):
 
-    def halved(tree: Any, like: Any) -> Any:
-        return jax.tree.map(lambda x, axis: x if axis is None else x.take(half, axis), tree, _changed_axes(tree, like))
+        def part(tree: Any, like: Any, index: np.ndarray = index) -> Any:
+            changed = _changed_axes(tree, like)
+            return jax.tree.map(lambda x, axis: x if axis is None else x.take(index, axis), tree, changed)
 
-    inputs = jax.device_get(_typical_inputs(both.start))
-    found = jax.device_get(_by_site(later.program, halved(inputs, later.start.graph.output_shapes)))
-    whole = jax.device_get(_by_site(both.program, inputs))
-    for name, site in both.survey.sites.items():
-        is_shared = not jax.tree.leaves(_changed_axes(whole[name][0], found[name][0]))
-        is_random = any(KEY in leaf for leaf in jax.tree.leaves(both.program.graph.output_sources.values[name]))
-        values, densities = jax.tree.map(_is_close, found[name], halved(whole[name], found[name]))
-        # Each chunk would draw a shared random site for itself. A global's prior plays no part after training.
-        if is_shared if is_random else not (all(values) and (all(densities) or (is_shared and site.kind == "latent"))):
-            return False
+        few = data_sets.trace(arguments.at(axes, chosen[index]))
+        found = jax.device_get(_by_site(few.program, part(inputs, few.start.graph.output_shapes)))
+        own = {name for name in found if jax.tree.leaves(_changed_axes(expected[name][0], found[name][0]))}
+        for name, site in many.survey.sites.items():
+            sources = frozenset().union(*jax.tree.leaves(many.program.graph.output_sources.values[name]))
+            if name not in own and sources & (own | {KEY}):  # it sums over series, or each chunk would draw it afresh
+                return False
+            if KEY in sources:  # a random site cannot be compared, so it must be a plain draw
+                if site.kind == "deterministic" and f"{name}_unobserved" not in found:
+                    return False
+                continue
+            values, densities = jax.tree.map(_is_close, found[name], part(expected[name], found[name]))
+            is_global = name not in own and site.kind == "latent"  # whose prior plays no part after training
+            if not all(values) or not (is_global or all(densities)):
+                return False
     return True

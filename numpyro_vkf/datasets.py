@@ -97,6 +97,11 @@ class DataSets:
         traced = self._trace_unless_training(arguments, batch, predicting)
         if traced is None:
             assert self.training is not None
+            if self.training.reading.chain.scale != 1 and not self.training.traced.is_sample and any(arguments):
+                raise ModelError(
+                    "The guide was trained on minibatches, so it cannot tell which series these are. Pass their "
+                    "observations. To predict, give the draws of `sample_posterior` to `Predictive`."
+                )
             arguments, traced = self.training.arguments, self.training.traced
             traced = self.trace(arguments, batch) if traced.is_sample else traced
         if predicting and traced.survey.indices:

@@ -79,6 +79,7 @@ def innovations_and_a_conditioned_scan(y):
 @pytest.mark.parametrize("model", [a_scaled_walk_with_obs_mask, a_state_space_site, innovations_and_a_conditioned_scan])
 def test_every_way_of_writing_a_chain(model):
     y = padded(noisy_walk(20), 14)
+    y[3] = np.nan if model is a_scaled_walk_with_obs_mask else y[3]
     ahead, exact = forecast(AutoVKF(model), y, num_observed=14), local_level(y, STEP, NOISE)
     assert {value.shape[1] for value in ahead.values()} == {6} and "residual" not in ahead
     assert_close(moments(ahead["level"]), Moments(exact.mean[14:], exact.sd[14:]))

@@ -94,6 +94,8 @@ def test_batches_from_a_memory_map_give_the_globals_of_the_whole(tmp_path):
     found = draw_moments(guide, svi.get_params(state), data[:3].T, total=400)
     assert_close(found["step_sd"], exact, mean=0.5, sd=0.2)
     assert found["level"].mean.shape == (20, 3)
+    with pytest.raises(ModelError, match="trained on minibatches"):
+        guide.median(svi.get_params(state), None, total=400)
 
 
 def test_handlers_scale_serves_as_a_subsampled_plate():
@@ -127,11 +129,13 @@ def test_a_site_outside_the_subsampled_plate_is_refused(outside, message):
         fit(model, Y)
 
 
-def series_first(y, centre=False):
+def series_first(y, centre=False, count=False):
     offset = sample("offset", dist.Normal(0.0, 1e-3))
     with plate("series", len(y)):
         level = sample("level", dist.GaussianRandomWalk(STEP, y.shape[1]))
-        sample("y", dist.Normal(offset + level, NOISE).to_event(1), obs=y - y.mean(0) if centre else y)
+        sample("y", dist.Normal(offset + level, NOISE).to_event(1), obs=y - y.max() if centre else y)
+    if count:
+        deterministic("high", jnp.sum(level[:, -1] > 3))
     deterministic("offsets", offset + 0 * level.T)
 
 
@@ -157,6 +161,7 @@ def test_a_large_panel_is_answered_in_chunks(monkeypatch):
     np.testing.assert_allclose(now.mean["level"], exact.mean[:10, :, 0], atol=1e-3)
     np.testing.assert_allclose(guide.update(params, now, y[10:].T).mean["level"], exact.mean[10:, :, 0], atol=1e-3)
 
-    centred = guide.filter(params, y.T, centre=True)  # a chunk would have another mean
-    exact = local_level(y - y.mean(1, keepdims=True), STEP, NOISE, solve=kalman_filter)
+    centred = guide.filter(params, y.T, centre=True)  # a chunk would have another maximum
+    exact = local_level(y - y.max(), STEP, NOISE, solve=kalman_filter)
     np.testing.assert_allclose(centred.mean["level"], exact.mean[..., 0], atol=1e-3)
+    assert guide.sample_posterior(KEY, params, 9 + y.T, count=True)["high"] == 11

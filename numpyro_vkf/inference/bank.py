@@ -13,7 +13,7 @@ from jax import Array
 
 from numpyro_vkf.chain import is_linear_gaussian
 from numpyro_vkf.gaussian.filter import Belief
-from numpyro_vkf.gaussian.linalg import matmul, squared_norm
+from numpyro_vkf.gaussian.linalg import matmul
 from numpyro_vkf.gaussian.mixture import Mixture
 from numpyro_vkf.gaussian.points import normal_points, sobol_points
 from numpyro_vkf.inference.coefficients import fit_prior, with_coefficients
@@ -22,9 +22,9 @@ from numpyro_vkf.inference.marginals import site_mixtures
 from numpyro_vkf.inference.posterior import Posterior
 from numpyro_vkf.inference.sweeps import Handover, resume_filter, run_filter
 
-_GROUPS, _GROUPS_WITH_MEMBERS = 64, 16
-_FILTERS = {1: 256, 2: 512, 3: 1024}  # in all, by the number of coefficients
-_WIDENING = 1.3  # of the members' spread, over the prior's
+_GROUPS, _GROUPS_WITH_MEMBERS = 64, 8
+_MEMBERS = {1: 64, 2: 128, 3: 256}  # by the number of coefficients
+_RULED_OUT = 11.0  # nats below the prior's peak
 
 
 class Bank(NamedTuple):
@@ -69,14 +69,30 @@ def new_bank(posterior: Posterior) -> Bank:
 
     def members(vector: Array, noise: Array) -> Bank:
         target = posterior.target(vector)
-        values = fit_prior(target).at(_WIDENING * noise[:, None])
+        # Far-flung members serve a series that lies deep in a long tail, as under a vague half-normal.
+        values = (prior := fit_prior(target)).at(jnp.sinh(noise)[:, None])
         log_prior = jax.vmap(lambda x: target.chain.series_log_density(with_coefficients(target, x).globals_)[0])(
             values
         )
-        return Bank(vector, values, jax.nn.log_softmax(log_prior + 0.5 * squared_norm(noise)[:, None], 0))
+        is_possible = log_prior > jnp.nanmax(log_prior, 0) - _RULED_OUT  # the others would only slow the sweeps
+        log_weights = log_prior + jnp.sum(0.5 * noise**2 + jnp.log(jnp.cosh(noise)), -1)[:, None]
+        log_weights = jax.nn.log_softmax(jnp.where(is_possible, log_weights, -jnp.inf), 0)
+        return Bank(vector, jnp.where(is_possible[..., None], values, prior.mean), log_weights)
 
-    points = sobol_points(_FILTERS[count] * max(1, len(vectors) // _GROUPS_WITH_MEMBERS), count)
+    points = sobol_points(_MEMBERS[count] * max(len(vectors), _GROUPS_WITH_MEMBERS), count)
     return jax.vmap(members)(vectors, jnp.asarray(points, float).reshape(len(vectors), -1, count))
+
+
+def coarseness(bank: Bank, steps: Array) -> Array:
+    """By how many nats a step the best member predicts better than the next, in the worst series.
+
+    Where that is large, values between them or beyond them would do better still.
+    """
+    if bank.log_weights.shape[1] == 1:
+        return jnp.zeros(())
+    best = bank.log_weights.max(1, keepdims=True)
+    second = jnp.where(bank.log_weights < best, bank.log_weights, -jnp.inf).max(1)
+    return jnp.mean(best[:, 0] - second, 0).max() / (steps + 20)  # the first few steps may differ by chance
 
 
 def shared_guess(posterior: Posterior, bank: Bank) -> Array | None:
@@ -90,13 +106,16 @@ def shared_guess(posterior: Posterior, bank: Bank) -> Array | None:
 def run_group(posterior: Posterior, bank: Bank, beliefs: Beliefs | None, noise: Array, guess: Array | None) -> Group:
     """One group of `bank`, from the model's start or from its `beliefs`. `noise` is (members, points, d)."""
     shared, memory = posterior.resumed_target(bank.globals_, beliefs and beliefs.memory)
+    has_members = len(bank.log_weights) > 1
 
     def run_member(coefficients: Array, before: Handover | None, noise: Array) -> tuple:
         target = with_coefficients(shared, coefficients)
         if before is None:
-            sweeps = run_filter(target, target.chain.prior_path(target.globals_) if guess is None else guess)
+            sweeps = run_filter(
+                target, target.chain.prior_path(target.globals_) if guess is None else guess, may_give_up=has_members
+            )
         else:
-            sweeps = resume_filter(target, before)
+            sweeps = resume_filter(target, before, has_members)
         objectives = step_objectives(posterior.chain, target, sweeps.pairs)
         objectives = objectives.at[1:].add(target.chain.series_log_density(target.globals_)[1:])
         return sweeps, objectives, site_mixtures(target, sweeps.pairs, noise)
@@ -104,7 +123,7 @@ def run_group(posterior: Posterior, bank: Bank, beliefs: Beliefs | None, noise: 
     before = beliefs and Handover(beliefs.pair, Belief(beliefs.remainder, beliefs.root))
     sweeps, objectives, sites = jax.vmap(run_member)(bank.coefficients, before, noise)
     weights, log_predictive = None, objectives[0]
-    if len(objectives) > 1:
+    if has_members:
         log_weights, log_predictive = _reweigh(bank.log_weights, objectives)
         weights, bank = len(objectives) * jnp.exp(log_weights), bank._replace(log_weights=log_weights[:, -1])
 
@@ -126,7 +145,7 @@ def run_group(posterior: Posterior, bank: Bank, beliefs: Beliefs | None, noise: 
         mean,
         average(matmul(pairs.root, pairs.root.mT) + apart * apart.mT),
         average(sweeps.change),
-        jax.tree.map(jnp.nanmedian if len(objectives) > 1 else jnp.squeeze, sweeps.rounding),
+        jax.tree.map(jnp.nanmedian if has_members else jnp.squeeze, sweeps.rounding),
         bank,
         Beliefs(pair, remainder, root, memory),
     )

@@ -12,7 +12,7 @@ from jax import Array, lax
 from numpyro_vkf.chain import Chain, Globals
 from numpyro_vkf.gaussian.mixture import Mixture
 from numpyro_vkf.gaussian.points import sobol_points
-from numpyro_vkf.inference.bank import Bank, Beliefs, new_bank, run_group, shared_guess
+from numpyro_vkf.inference.bank import Bank, Beliefs, coarseness, new_bank, run_group, shared_guess
 from numpyro_vkf.inference.posterior import Posterior
 
 _POINTS = 1024  # over all draws, for a site that is not affine in the pair
@@ -23,6 +23,7 @@ class FilterState(NamedTuple):
 
     bank: Bank
     beliefs: Beliefs
+    steps: Array  # so far
     signature: Array  # checksums of the pair's layout and of the params
 
     def typical(self, posterior: Posterior) -> tuple[Globals, Array]:
@@ -74,6 +75,7 @@ class Strain(NamedTuple):
 
     change: Array  # the most that any step still asked to move, in posterior sds; NaN if a result is not finite
     rounding: dict[str, Array]
+    coarseness: Array  # of the bank's grid over the coefficients
     surprise: Any = 0.0  # of the smoother's path under the filter, in the worst series: about 1 at most
 
 
@@ -116,6 +118,7 @@ def filter_chain(
     apart = (groups.pair_mean - pair_mean)[..., None]
     covariance += jnp.mean(apart * apart.mT, 0)
     log_predictive = groups.log_predictive[:, rows].at[:, 0].add(groups.log_predictive[:, : rows.start].sum(1))
+    steps = len(report.rows) + (jnp.int32(0) if state is None else state.steps)
     filtered = Filtered(
         mean={name: site.mean for name, site in sites.items()},
         sd={name: site.sd for name, site in sites.items()},
@@ -123,11 +126,11 @@ def filter_chain(
         log_predictive=by_series(jax.nn.logsumexp(log_predictive, 0) - np.log(count)),
         pair_mean=by_series(pair_mean[rows, :, used]),
         pair_covariance=by_series(covariance[rows, :, used[:, None], used]),
-        state=FilterState(groups.bank, groups.beliefs, signature(posterior)),
+        state=FilterState(groups.bank, groups.beliefs, steps, signature(posterior)),
     )
     is_finite = jnp.isfinite(filtered.log_predictive).all() & jnp.isfinite(filtered.pair_mean).all()
     change, rounding = jax.tree.map(lambda x: x.mean(0), (groups.change, groups.rounding))
-    strain = Strain(jnp.where(is_finite, change.max(), jnp.nan), rounding)
+    strain = Strain(jnp.where(is_finite, change.max(), jnp.nan), rounding, coarseness(groups.bank, steps))
     if smoothed is not None:
         variance = jnp.diagonal(covariance, axis1=-2, axis2=-1)
         squared = jnp.where((variance > 0) & ~jnp.isnan(smoothed), (smoothed - pair_mean) ** 2 / variance, 0.0)
@@ -140,5 +143,5 @@ def series_axes(filtered: Filtered, chain: Chain) -> Any:
     blocks = {name: block.axes for name, block, _ in chain.step_sites if name in filtered.mean}
     axes = {name: series[0] + (series[0] < (time or 0)) for name, (time, _, series) in blocks.items()}
     quantiles = {name: dict.fromkeys(filtered.quantiles[name], axis) for name, axis in axes.items()}
-    state: Any = FilterState(Bank(None, 2, 2), Beliefs(2, 2, 2, 2), None)  # type: ignore[arg-type]
+    state: Any = FilterState(Bank(None, 2, 2), Beliefs(2, 2, 2, 2), None, None)  # type: ignore[arg-type]
     return Filtered(axes, axes, quantiles, 1, 1, 1, state)  # type: ignore[arg-type]

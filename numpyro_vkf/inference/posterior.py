@@ -197,5 +197,6 @@ def finite_draws(
 ) -> dict[str, Array]:
     """Independent draws, or pairs of mirror images, which pin a median down far better."""
     draws = _draw_many(posterior, start, key, count, mirrored)
-    require(_require_numbers, _count_nans({name: draws[name] for name in draws.keys() & posterior.chain.terms.keys()}))
+    latent = [name for name, term in posterior.chain.terms.items() if term.family.is_latent and name in draws]
+    require(_require_numbers, _count_nans({name: draws[name] for name in latent}))
     return draws

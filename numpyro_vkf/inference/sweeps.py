@@ -4,6 +4,7 @@ A sweep fits every step's terms over that step's own filtered pair, all at once,
 fixed point each step has the best Gaussian given its prediction, tilted to its true moments. No step reads a later one.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -49,19 +50,26 @@ class _Progress(NamedTuple):
     roots: Array | None  # over which the last sweep would average a curved model
 
 
-def resume_filter(target: Target, handover: Handover) -> Sweeps:
+def resume_filter(target: Target, handover: Handover, may_give_up: bool) -> Sweeps:
     """Filter the chain's steps as the continuation of earlier ones. Its row 0 is ignored."""
-    return run_filter(target, jnp.broadcast_to(handover.pair, target.chain.shape), resume=handover.belief)
+    return run_filter(
+        target, jnp.broadcast_to(handover.pair, target.chain.shape), resume=handover.belief, may_give_up=may_give_up
+    )
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="may_give_up")
 def run_filter(
-    target: Target, prior_path: Array, pin: Regression | None = None, resume: Belief | None = None
+    target: Target,
+    prior_path: Array,
+    pin: Regression | None = None,
+    resume: Belief | None = None,
+    may_give_up: bool = False,
 ) -> Sweeps:
     """`pin` is a further factor, with which a search chooses where the filter starts. A search needs only a
     rough filter, with no tilt and no second-order terms.
 
-    `resume` takes the place of row 0, and is about the first state of `prior_path`.
+    `resume` takes the place of row 0, and is about the first state of `prior_path`. A filter that `may_give_up`
+    does so after a step that will not settle, and has a log normaliser of NaN from then on.
     """
     chain, grid, states = target.chain, prior_path.shape[:2], target.chain.states
     tolerance = _LINEAR_TOLERANCE if is_linear_gaussian(chain) else _TOLERANCE
@@ -106,13 +114,17 @@ def run_filter(
         taken = jnp.minimum(length, _LONGEST_MOVE / reach**0.25)
 
         is_next = jnp.pad(progress.is_settled[:-1], ((1, 0), (0, 0)), constant_values=True)
-        waited = progress.waited + is_next
+        waited = progress.waited + (is_next & ~progress.is_settled)
         is_done = progress.is_settled | (change < tolerance) | (waited > _PATIENCE)
         is_lost = ~jnp.isfinite(change)  # expanded too far from where the filter is: begin again
-        is_settled = ~_from_the_first(~is_done) | _from_the_first(is_lost & (waited > _PATIENCE))  # or past mending
+        is_past_mending = _from_the_first((is_lost | may_give_up) & (waited > _PATIENCE))
+        is_settled = ~_from_the_first(~is_done) | is_past_mending
 
         moved = jnp.where(is_lost[..., None], prior_path, path + taken[..., None] * step)
         pairs = tilted(pairs, tilt)
+        if may_give_up:
+            has_given_up = jnp.pad(is_past_mending[:-1], ((1, 0), (0, 0)))
+            pairs = pairs._replace(log_normaliser=jnp.where(has_given_up, jnp.nan, pairs.log_normaliser))
         result = Sweeps(
             pairs._replace(mean=path + pairs.mean),
             jnp.where(is_settled[..., None], path, moved),

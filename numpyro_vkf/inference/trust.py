@@ -26,6 +26,7 @@ _LARGEST_SHORTFALL, _TRIAL_DRAWS = 0.25, 8
 _LARGEST_CHANGE = 0.1
 _LARGEST_DISAGREEMENT = 0.3
 _LARGEST_SURPRISE = 3.0
+_LARGEST_COARSENESS = 0.1
 
 
 class Worst(NamedTuple):
@@ -165,11 +166,17 @@ def require_trust(target: Target, start: Start, disagreement: Array) -> None:
 def is_sound(strain: Strain) -> Array:
     """Whether `raise_for_strain` would pass an update. One flag is quicker to fetch than the whole `Strain`."""
     is_dense = [spacing <= _LARGEST_ROUNDING for spacing in strain.rounding.values()]
-    return jnp.stack([strain.change < _LARGEST_CHANGE, *is_dense]).all()
+    return jnp.stack([strain.change < _LARGEST_CHANGE, ~(strain.coarseness > _LARGEST_COARSENESS), *is_dense]).all()
 
 
 def raise_for_strain(strain: Strain) -> None:
     _raise_for_rounding(strain.rounding)
+    if strain.coarseness > _LARGEST_COARSENESS:
+        raise InferenceError(
+            "The filter weighs a grid of values spread over the prior of the per-series scales and coefficients, and "
+            "for some series none is close: the prior is too vague, or that series lies far in its tail. Give it "
+            "the data's scale, best through globals that the series share; or use `sample_posterior` and `forecast`."
+        )
     if strain.surprise > _LARGEST_SURPRISE:
         raise InferenceError(
             "The filter lost track of the state: it rules out the path that the whole series supports. Early data "

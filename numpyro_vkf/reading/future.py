@@ -122,6 +122,8 @@ def _later_elements(reading: Reading, live: Any, horizon: int) -> dict[str, tupl
         elif name in reading.roles and (twin := name.replace("_unobserved", "_observed")) in later:  # from `obs_mask`
             later[name] = later[twin]
             continue
+        elif axes and len(rows) in reading.series_shape:
+            continue
         if len(axes) <= 1:
             later[name] = (*[slice(None)] * axes[0], slice(first, None)) if axes else ()
     return later | {name: later[f"{name}_observed"] for name in shapes if f"{name}_unobserved" in later}

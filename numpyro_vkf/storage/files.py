@@ -107,7 +107,7 @@ def save_filtered(path: PathLike, now: Filtered) -> None:
 
         save_filtered("now.npz", now)
     """
-    state = {"bank": now.state.bank._asdict(), "beliefs": now.state.beliefs._asdict(), "signature": now.state.signature}
+    state = now.state._asdict() | {"bank": now.state.bank._asdict(), "beliefs": now.state.beliefs._asdict()}
     archive.write(path, "Filtered", now._asdict() | {"state": state}, {})
 
 
@@ -120,4 +120,5 @@ def load_filtered(path: PathLike) -> Filtered:
     """
     fields, _ = archive.read(path, "Filtered")
     state = fields.pop("state")
-    return Filtered(**fields, state=FilterState(Bank(**state["bank"]), Beliefs(**state["beliefs"]), state["signature"]))
+    state |= {"bank": Bank(**state["bank"]), "beliefs": Beliefs(**state["beliefs"])}
+    return Filtered(**fields, state=FilterState(**state))

@@ -11,7 +11,7 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 from benchmarks.grid import Moments
-from numpyro_vkf import AutoVKF, ModelError, ObservationLSTM
+from numpyro_vkf import AutoVKF, InferenceError, ModelError, ObservationLSTM
 from numpyro_vkf.reference import kalman_filter, kalman_smoother
 from tests.helpers import (
     KEY,
@@ -96,6 +96,19 @@ class TestOwnScales:
             softmax(exact.log_likelihood + self.log_prior, 0), exact.mean[15:, ..., 0], exact.sd[15:, ..., 0]
         )
         assert_close(moments(ahead["level"].mT), expected, sd=0.05)
+
+
+def test_a_filter_under_a_vague_prior_is_right_or_refused():
+    def model(y, prior):
+        scale = sample("scale", dist.HalfNormal(prior))
+        sample("y", dist.Normal(sample("level", dist.GaussianRandomWalk(scale, len(y))), NOISE), obs=y)
+
+    guide, y, scales = AutoVKF(model, local_sites=["scale"]), noisy_walk(100, 1.0), np.arange(0.005, 30, 0.01)
+    exact, now = on_a_grid(y[:, None], kalman_filter, scales), guide.filter(untrained(guide), y, jnp.array(30.0))
+    weights = softmax(exact.log_predictive.cumsum(0) - 0.5 * (scales[:, None] / 30) ** 2, 1)
+    assert_close(Moments(now.mean["level"], now.sd["level"]), mixed(weights, exact.mean[..., 0], exact.sd[..., 0]))
+    with pytest.raises(InferenceError, match="prior is too vague"):
+        guide.filter(untrained(guide), y, jnp.array(1e6))
 
 
 def test_a_hierarchy_of_coefficients_and_means_matches_nuts():
