@@ -84,7 +84,9 @@ def fit_coefficients(target: Target, start: Gaussians, references: Reference, ef
     inner = Effort(25, jnp.maximum(0.3 * effort.tolerance, 0.02))
 
     def measure(points: Array, last: tuple) -> tuple[Array, Array, tuple]:
-        found, each, (slope, scores) = lax.map(lambda point: _at_point(target, *point, inner), (last[0], points))
+        found, each, (slope, scores) = lax.map(
+            lambda point: _at_point(target, point[0], point[1], inner), (last[0], points)
+        )
         found = jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(new), new, old), found, last[0])
         return each, scores, (found, jax.tree.map(lambda x: x.mean(0), slope))
 

@@ -107,8 +107,9 @@ def masked_state(y):
 
 
 def subsampled(y):
-    with plate("series", 10, subsample_size=5):
-        sample("y", dist.Normal(walk(len(y)), 0.5).to_event(1), obs=y)
+    z = walk(len(y))
+    with plate("days", len(y), subsample_size=5) as days:
+        sample("y", dist.Normal(z[days], 0.5), obs=jnp.asarray(y)[days])
 
 
 def large_state(y):
@@ -149,7 +150,7 @@ REFUSALS = [
     (param_in_the_body, "'decay'.*before"),
     (short_conditioning, "'y' is conditioned on 20 values.*mask"),
     (masked_state, "'z' is masked.*observed site alone"),
-    (subsampled, "'series' is subsampled"),
+    (subsampled, "'days' is subsampled.*whole series"),
     (large_state, "'z' holds 129 numbers.*limit of 128.*plate"),
     (many_globals, "1001 in 'offsets'.*limit of 1000"),
     (counts, "'y' lie outside the support.*Poisson"),
