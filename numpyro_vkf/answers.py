@@ -53,20 +53,22 @@ class Answers(NamedTuple):
         posterior = posterior_from(data, self.params, self.encoder, self.prefix)
         return dataclasses.replace(posterior, first_series=first_series)
 
-    def _by_chunk(self, job: Job, arguments: Arguments, limit: int, axes_of: Any = None) -> Any:
+    def _by_chunk(self, job: Job, arguments: Arguments, limit: int, also_given: Any = None, axes_of: Any = None) -> Any:
         """`job` on all the series. By default its results are sites, each with one axis before its own."""
         arguments, traced = self.data_sets.identify(arguments)
-        chunks = plan_chunks(self.data_sets, arguments, traced, limit) if is_concrete(self.params) else None
-        if chunks is None:
-            return job(0, arguments, traced)
+        given = self.params, also_given, traced.program
+        with at_once(given):
+            chunks = plan_chunks(self.data_sets, arguments, traced, limit) if is_concrete(given) else None
 
         def with_axes(first: int, arguments: Arguments) -> tuple[Any, Any]:
             result = job(first, arguments, self.data_sets.trace(arguments))
+            assert chunks is not None
             if axes_of is not None:
                 return result, axes_of(result, chunks.chain)
             return result, {name: jax.tree.map(lambda axis: 1 + axis, chunks.site_axes[name]) for name in result}
 
-        return chunks.join(with_axes)
+        with at_once(given):  # results are gathered on the host, also under a caller's `jax.jit`
+            return job(0, arguments, traced) if chunks is None else chunks.join(with_axes)
 
     def _draw(self, data: DataSet, first: int, key: Array, count: int, keep: Callable, mirrored: bool = False) -> Sites:
         """`keep` takes what is wanted from a batch of draws. Several batches are gathered on the host."""
@@ -88,7 +90,7 @@ class Answers(NamedTuple):
         def job(first: int, arguments: Arguments, traced: TracedModel) -> Sites:
             return self._draw(self.data_sets.data_set(arguments, traced), first, key, count, lambda draws: draws)
 
-        return self._by_chunk(job, arguments, _DRAWN_AT_ONCE)
+        return self._by_chunk(job, arguments, _DRAWN_AT_ONCE, key)
 
     def quantiles(self, arguments: Arguments, levels: Any) -> Sites:
         def summarise(draws: Sites) -> Sites:
@@ -100,7 +102,7 @@ class Answers(NamedTuple):
             count = min(_SUMMARY_DRAWS, max(_FEWEST_SUMMARY_DRAWS, affordable))
             return self._draw(data, first, jax.random.key(0), count, summarise, mirrored=True)
 
-        return self._by_chunk(job, arguments, _DRAWN_AT_ONCE)
+        return self._by_chunk(job, arguments, _DRAWN_AT_ONCE, levels)
 
     def forecast(self, arguments: Arguments, key: Array, count: int, num_observed: int) -> Sites:
         def job(first: int, arguments: Arguments, traced: TracedModel) -> Sites:
@@ -111,7 +113,7 @@ class Answers(NamedTuple):
 
             return self._draw(data, first, key, count, keep)
 
-        return self._by_chunk(job, arguments, _DRAWN_AT_ONCE)
+        return self._by_chunk(job, arguments, _DRAWN_AT_ONCE, key)
 
     def filter(self, arguments: Arguments, levels: tuple[float, ...]) -> Filtered:
         def job(_: int, arguments: Arguments, traced: TracedModel) -> Filtered:
@@ -127,4 +129,4 @@ class Answers(NamedTuple):
             require(raise_for_strain, strain)
             return filtered
 
-        return self._by_chunk(job, arguments, _FILTERED_AT_ONCE, series_axes)
+        return self._by_chunk(job, arguments, _FILTERED_AT_ONCE, axes_of=series_axes)

@@ -161,6 +161,8 @@ def test_a_large_panel_is_answered_in_chunks(monkeypatch):
     np.testing.assert_allclose(now.mean["level"], exact.mean[:10, :, 0], atol=1e-3)
     np.testing.assert_allclose(guide.update(params, now, y[10:].T).mean["level"], exact.mean[10:, :, 0], atol=1e-3)
 
+    np.testing.assert_array_equal(jax.jit(lambda: guide.filter(params, y[:10].T))().mean["level"], now.mean["level"])
+
     centred = guide.filter(params, y.T, centre=True)  # a chunk would have another maximum
     exact = local_level(y - y.max(), STEP, NOISE, solve=kalman_filter)
     np.testing.assert_allclose(centred.mean["level"], exact.mean[..., 0], atol=1e-3)

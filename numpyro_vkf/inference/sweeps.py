@@ -65,14 +65,16 @@ def run_filter(
     resume: Belief | None = None,
     may_give_up: bool = False,
 ) -> Sweeps:
-    """`pin` is a further factor, with which a search chooses where the filter starts. A search needs only a
-    rough filter, with no tilt and no second-order terms.
+    """Sweep from `prior_path` until every step has settled.
+
+    `pin` is a further factor, with which a search chooses where the filter starts. A search needs only a rough
+    filter, with no tilt and no second-order terms.
 
     `resume` takes the place of row 0, and is about the first state of `prior_path`. A filter that `may_give_up`
     does so after a step that will not settle, and has a log normaliser of NaN from then on.
     """
     chain, grid, states = target.chain, prior_path.shape[:2], target.chain.states
-    tolerance = _LINEAR_TOLERANCE if is_linear_gaussian(chain) else _TOLERANCE
+    tolerance = _LINEAR_TOLERANCE if is_linear_gaussian(chain) else _TOLERANCE if pin is None else 2 * _TOLERANCE
     prior_spreads = first_spreads(target, prior_path)
 
     def by_cell(condition: Array, then: Spreads, otherwise: Spreads) -> Spreads:
