@@ -96,7 +96,7 @@ class Stream:
             return not is_concrete(numbers) or is_spread(numbers)
         if self._is_traceable is None and all(np.isfinite(x).any() for x in numbers):  # a gap would show nothing
             # These values may happen to fit in 32 bits, where later ones will not.
-            numbers = [x * (1 + 2.5e-8) if np.result_type(x) == np.float64 else x for x in numbers]
+            numbers = [x * (1 + 2.5e-8) if np.asarray(x).dtype == np.float64 else x for x in numbers]
             piece = _with_numbers(piece, numbers)
             try:
                 traced = jax.jit(lambda numbers: coordinates(_with_numbers(piece, numbers)))(numbers)

@@ -38,7 +38,7 @@ def test_the_reported_density_is_that_of_the_draws(monkeypatch):
     guide = AutoVKF(model)
 
     def draw(noise):
-        monkeypatch.setattr(posterior, "_draw_globals", lambda p, *_: (p.target(p.centre), 0.0, noise))
+        monkeypatch.setattr(posterior, "_draw_globals", lambda p, *_: (p.target(p.centre), 0.0, (None, noise)))
         log_q, trace = log_density(handlers.seed(guide, KEY), (y,), {}, params)
         return trace["pushes"]["value"], log_q
 
