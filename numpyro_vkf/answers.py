@@ -57,18 +57,18 @@ class Answers(NamedTuple):
         """`job` on all the series. By default its results are sites, each with one axis before its own."""
         arguments, traced = self.data_sets.identify(arguments)
         given = self.params, also_given, traced.program
-        with at_once(given):
-            chunks = plan_chunks(self.data_sets, arguments, traced, limit) if is_concrete(given) else None
-
-        def with_axes(first: int, arguments: Arguments) -> tuple[Any, Any]:
-            result = job(first, arguments, self.data_sets.trace(arguments))
-            assert chunks is not None
-            if axes_of is not None:
-                return result, axes_of(result, chunks.chain)
-            return result, {name: jax.tree.map(lambda axis: 1 + axis, chunks.site_axes[name]) for name in result}
-
         with at_once(given):  # results are gathered on the host, also under a caller's `jax.jit`
-            return job(0, arguments, traced) if chunks is None else chunks.join(with_axes)
+            chunks = plan_chunks(self.data_sets, arguments, traced, limit) if is_concrete(given) else None
+            if chunks is None:
+                return job(0, arguments, traced)
+
+            def with_axes(first: int, arguments: Arguments) -> tuple[Any, Any]:
+                result = job(first, arguments, self.data_sets.trace(arguments))
+                if axes_of is not None:
+                    return result, axes_of(result, chunks.chain)
+                return result, {name: jax.tree.map(lambda axis: 1 + axis, chunks.site_axes[name]) for name in result}
+
+            return chunks.join(with_axes)
 
     def _draw(self, data: DataSet, first: int, key: Array, count: int, keep: Callable, mirrored: bool = False) -> Sites:
         """`keep` takes what is wanted from a batch of draws. Several batches are gathered on the host."""
