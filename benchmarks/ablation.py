@@ -63,7 +63,7 @@ def elbo_gaps(model: Case) -> list[tuple[float, float]]:
 
     def of_stage(conditional: Conditional) -> Callable[[Array], Array]:
         def elbo(key: Array) -> Array:
-            path, log_q = draw_path(target, conditional, None, jax.random.normal(key, target.chain.shape))
+            path, log_q, _ = draw_path(target, conditional, None, jax.random.normal(key, target.chain.shape))
             return log_density(model, (unseen,), {}, target.chain.draw({}, path, key).values)[0] - log_q.sum()
 
         return elbo

@@ -1,10 +1,15 @@
 """Variational Kalman filtering for NumPyro."""
 
-from numpyro_vkf import models, reference
+from numpyro_vkf import models, plots, reference
 from numpyro_vkf.diagnostics.arviz import to_arviz
+from numpyro_vkf.diagnostics.calibration import calibrate
+from numpyro_vkf.diagnostics.checking import check
+from numpyro_vkf.diagnostics.comparison import compare
+from numpyro_vkf.diagnostics.refining import refine
+from numpyro_vkf.diagnostics.report import Report
 from numpyro_vkf.encoders.correction import CorrectionLSTM
 from numpyro_vkf.encoders.observation import ObservationLSTM
-from numpyro_vkf.errors import InferenceError, ModelError, StorageError
+from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning, StorageError
 from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.inference.filtering import Filtered
 from numpyro_vkf.objectives import FilterLoss
@@ -18,11 +23,18 @@ __all__ = [
     "InferenceError",
     "ModelError",
     "ObservationLSTM",
+    "PoorFitWarning",
+    "Report",
     "StorageError",
+    "calibrate",
+    "check",
+    "compare",
     "load",
     "load_filtered",
     "models",
+    "plots",
     "reference",
+    "refine",
     "save",
     "save_filtered",
     "to_arviz",

@@ -36,6 +36,7 @@ class Family(Protocol):
     def coordinates(self, density: Any) -> Array: ...
     def magnitude(self, density: Any) -> Array: ...  # of a residual's two sides, in units of the noise
     def log_density(self, density: Any, coordinates: Array) -> Array: ...
+    def redraw(self, density: Any, coordinates: Array, key: Array) -> Array: ...  # a fresh draw less the value
     def units(self, density: Any) -> Array: ...
     def weight(self, density: Any) -> Array: ...
 
@@ -105,6 +106,9 @@ class Chain(Protocol):
         """(d,): whether a slot is more than padding after row 0."""
 
     def evaluate(self, globals_: Globals, path: Array) -> Evaluation: ...
+
+    def move_latents(self, path: Array, moves: dict[str, Array]) -> Array:
+        """`path` with each named latent site moved, by an array shaped like its term's values."""
 
     def other_log_density(self, globals_: Globals) -> Array:
         """The log density of the sites that neither the path nor the coefficients move, scaled as the model has it."""

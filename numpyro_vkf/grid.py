@@ -35,6 +35,11 @@ class Block:
         return slice(self.axes.first_step, self.axes.first_step + length)
 
     @property
+    def has_later_steps(self) -> bool:
+        """Whether it reaches past row 0."""
+        return self.steps.stop > 1
+
+    @property
     def packed_shape(self) -> tuple[int, int, int]:
         """(its steps, series, elements in each cell)."""
         length = self.steps.stop - self.steps.start
@@ -80,6 +85,10 @@ class Scatter:
 
     cell: Array  # step * series + series index
     grid: tuple[int, int] = field(metadata={"static": True})
+
+    @property
+    def has_later_steps(self) -> bool:
+        return True
 
     def gather(self, cells: Array) -> Array:
         return cells.reshape(-1, *cells.shape[2:])[self.cell]

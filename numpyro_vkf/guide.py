@@ -1,7 +1,7 @@
 """`AutoVKF`: NumPyro's contract for a guide. The numerics are in `inference`."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -19,11 +19,9 @@ from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.filtering import Filtered
 from numpyro_vkf.inference.posterior import Posterior, draw
 from numpyro_vkf.inference.start import Start, find_start
-from numpyro_vkf.params import param_names, posterior_from, starting_params
+from numpyro_vkf.params import Params, param_names, posterior_from, starting_params
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.streaming import Stream, form_of
-
-Params = Mapping[str, Any]
 
 
 class AutoVKF(AutoGuide):

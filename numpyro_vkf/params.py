@@ -1,8 +1,8 @@
 """How what a guide learns is named in SVI's `params`, and the values that training starts from."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,9 +20,12 @@ from numpyro_vkf.inference.posterior import Learned, Posterior
 from numpyro_vkf.inference.startup import fit_start
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.model import Reading
+from numpyro_vkf.weights import scaled
+
+Params = Mapping[str, Any]
 
 
-def _global_sites(reading: Reading) -> dict[str, Any]:
+def global_sites(reading: Reading) -> dict[str, Any]:
     return {name: value for name, value in reading.start.items() if reading.layout.roles.get(name) == "global"}
 
 
@@ -31,16 +34,41 @@ def _weight_names(reading: Reading, encoder: Encoder) -> tuple[str, ...]:
 
 
 def _global_names(reading: Reading, prefix: str) -> list[str]:
-    return [f"{prefix}_{field}" for field in GlobalPosterior._fields] if _global_sites(reading) else []
+    return [f"{prefix}_{field}" for field in GlobalPosterior._fields] if global_sites(reading) else []
+
+
+def mark_name(prefix: str) -> str:
+    """Of a constant that says which data the globals were trained on. Any guide can then tell them from new ones."""
+    return f"{prefix}_data_mark"
 
 
 def param_names(reading: Reading, encoder: Encoder, prefix: str) -> list[str]:
     own = _global_names(reading, prefix) + [f"{prefix}_{name}" for name in _weight_names(reading, encoder)]
-    return own + reading.survey.named("param")
+    return own + [mark_name(prefix)] * bool(global_sites(reading)) + reading.survey.named("param")
+
+
+class _Names(NamedTuple):
+    globals_: tuple[str, ...]
+    model_params: tuple[str, ...]
+    weights: tuple[str, ...]
+    prefix: str
+
+    def __call__(self, params: Params) -> Learned:
+        return Learned(
+            GlobalPosterior(*(params[name] for name in self.globals_)) if self.globals_ else None,
+            {name: params[name] for name in self.model_params},
+            {name: params[f"{self.prefix}_{name}"] for name in self.weights},
+        )
+
+
+def learned_from(reading: Reading, encoder: Encoder, prefix: str) -> Callable[[Params], Learned]:
+    """Equal for readings of one model, so that it can be a static argument."""
+    names = _global_names(reading, prefix), reading.survey.named("param"), _weight_names(reading, encoder)
+    return _Names(tuple(names[0]), tuple(names[1]), names[2], prefix)
 
 
 def _posterior(arguments: Arguments, reading: Reading, encoder: Encoder, learned: Learned) -> Posterior:
-    chain, shapes = reading.chain, {name: np.shape(value) for name, value in _global_sites(reading).items()}
+    chain, shapes = reading.chain, {name: np.shape(value) for name, value in global_sites(reading).items()}
     size, trained = sum(map(math.prod, shapes.values())), 0 if learned.globals_ is None else len(learned.globals_.loc)
     if size != trained:
         raise ModelError(
@@ -53,13 +81,11 @@ def _posterior(arguments: Arguments, reading: Reading, encoder: Encoder, learned
     return Posterior(chain, learned, inputs, observed, encoder, tuple(shapes.items()))
 
 
-def posterior_from(data: DataSet, params: Mapping[str, Any], encoder: Encoder, prefix: str) -> Posterior:
+def posterior_from(data: DataSet, params: Params, encoder: Encoder, prefix: str) -> Posterior:
     return posterior_of(data.arguments, data.reading, params, encoder, prefix)
 
 
-def posterior_of(
-    arguments: Arguments, reading: Reading, params: Mapping[str, Any], encoder: Encoder, prefix: str
-) -> Posterior:
+def posterior_of(arguments: Arguments, reading: Reading, params: Params, encoder: Encoder, prefix: str) -> Posterior:
     if missing := [name for name in param_names(reading, encoder, prefix) if params.get(name) is None]:
         raise ModelError(
             f"`params` lack {missing}. Pass the `params` that SVI returned for a guide with the same model, encoder "
@@ -69,12 +95,7 @@ def posterior_of(
         raise InferenceError(
             "`params` hold NaN: training diverged. Lower the learning rate, or pass `stable_update=True`."
         )
-    globals_ = [params[name] for name in _global_names(reading, prefix)]
-    learned = Learned(
-        GlobalPosterior(*globals_) if globals_ else None,
-        {name: params[name] for name in reading.survey.named("param")},
-        {name: params[f"{prefix}_{name}"] for name in _weight_names(reading, encoder)},
-    )
+    learned = learned_from(reading, encoder, prefix)(params)
     with at_once((reading.chain, arguments)):
         return _posterior(arguments, reading, encoder, learned)
 
@@ -91,7 +112,7 @@ def starting_params(
     if any(value is None for value in found) or len(fixed) < len(options):
         free = {name: reading.start[name] for name in options if name not in fixed}
         transforms = {name: biject_to(options[name].get("constraint", constraints.real)) for name in free}
-        fitted, params = fit_start(reading.chain, _global_sites(reading), free, transforms, fixed)
+        fitted, params = fit_start(reading.chain, global_sites(reading), free, transforms, fixed)
         fixed |= params
         globals_ = fitted if any(value is None for value in found) else globals_
 
@@ -108,4 +129,7 @@ def starting_params(
     weights = {name: given[f"{prefix}_{name}"] for name in _weight_names(reading, encoder)}
     own |= encoder.initial_weights(scales, weights)
     own_params = {f"{prefix}_{name}": (value, {"constraint": constraint}) for name, (value, constraint) in own.items()}
+    if globals_ is not None:
+        mark = scaled(data.arguments.mark(), step=0.0)
+        own_params[mark_name(prefix)] = mark.value, {"constraint": mark.constraint}
     return own_params | {name: (fixed[name], options[name]) for name in options}

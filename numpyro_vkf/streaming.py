@@ -1,7 +1,6 @@
 """`update`: one compiled step for each form that the model's arguments take."""
 
 import dataclasses
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -17,13 +16,11 @@ from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.filtering import Filtered, FilterState, Report, Strain, filter_chain, signature
 from numpyro_vkf.inference.posterior import Posterior
 from numpyro_vkf.inference.trust import is_sound, raise_for_strain
-from numpyro_vkf.params import posterior_of
+from numpyro_vkf.params import Params, posterior_of
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.model import Reading
 from numpyro_vkf.reading.pieces import Pieces
 from numpyro_vkf.reading.refusals import check_data, inspect_data
-
-Params = Mapping[str, Any]
 
 
 def _is_number(leaf: Any) -> bool:

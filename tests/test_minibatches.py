@@ -148,6 +148,8 @@ def test_a_large_panel_is_answered_in_chunks(monkeypatch):
         "auto_loc": np.zeros(1),
         "auto_scale_tril": 1e-3 * np.eye(1),
         "auto_tails": np.zeros((1, 2)),
+        "auto_coupling": np.zeros((2, 1, 1)),
+        "auto_data_mark": np.zeros(6),
     }
 
     draws = guide.sample_posterior(KEY, params, y.T, sample_shape=(4000,))

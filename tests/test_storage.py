@@ -107,7 +107,7 @@ def test_damaged_newer_and_foreign_files_are_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(StorageError, match="truncated"):
             load(path, AutoVKF(model))
-    for arrays, message in [({"x": Y}, "not a file that"), ({"header": '{"format_version": 2}'}, "version 2.*Upgrade")]:
+    for arrays, message in [({"x": Y}, "not a file that"), ({"header": '{"format_version": 9}'}, "version 9.*Upgrade")]:
         np.savez(path, **arrays)
         with pytest.raises(StorageError, match=message):
             load(path, AutoVKF(model))

@@ -1,31 +1,21 @@
-"""A guide's posterior in ArviZ's layout."""
+"""`to_arviz`: the guide's own draws."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
+import jax
 from jax import Array
 
-from numpyro_vkf.guide import AutoVKF, Params
-from numpyro_vkf.reading.arguments import Arguments
-from numpyro_vkf.reading.model import Reading
+from numpyro_vkf.answers import checked_start
+from numpyro_vkf.diagnostics.subject import find_subject
+from numpyro_vkf.diagnostics.trees import Labels, build_tree, describer
+from numpyro_vkf.diagnostics.weighing import weigh
+from numpyro_vkf.errors import PoorFitWarning
+from numpyro_vkf.guide import AutoVKF
+from numpyro_vkf.params import Params
 
-
-def _dimension_names(reading: Reading, name: str, shape: tuple[int, ...]) -> list[str]:
-    """ "time", the plates' own names, and ArviZ's default for the other axes."""
-    layout, site = reading.layout, reading.survey.sites[name]
-    names = {
-        axis: plate for plate, axis in site.plates.items() if axis >= 0 and shape[axis] == reading.survey.plates[plate]
-    }
-    axes = layout.axes.get(name) or layout.value_axes.get(name)
-    if axes is None and (term := reading.chain.terms.get(name)) and site.kind == "observed":
-        elements = term.family.shape
-        axes = layout.term_axes[name] if shape[: len(elements)] == elements else None
-    if axes is not None:
-        names |= dict(zip(axes.series, layout.series_plates))
-    if (time := site.time_axis if axes is None else axes.time) is not None:
-        names[time] = "time" if shape[time] == len(reading.observed_rows) else f"{name}_time"
-    return [names.get(axis, f"{name}_dim_{axis}") for axis in range(len(shape))]
+_FEWEST_WEIGHTS = 200  # to judge a fit by
 
 
 def to_arviz(
@@ -39,34 +29,31 @@ def to_arviz(
     num_draws: int = 1000,
     coords: Mapping[str, Any] | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
+    new_data: bool | None = None,
 ) -> Any:
-    """The groups `posterior` and `observed_data`, as an `xarray.DataTree` (an `InferenceData` under ArviZ 0.23).
+    """Independent draws, as an `xarray.DataTree` (an `InferenceData` under ArviZ 0.23).
 
-    Posterior sites have dimensions (chain, draw, ...). The draws are independent, so they form one chain and have no
-    R-hat. The time axis is named "time", and other axes take their plate's name. Masked observations are NaN.
-    `dims` renames a site's axes, and `coords` labels them.
+    They form one chain, and so have no R-hat. A `PoorFitWarning` says when their importance weights are poor.
+
+    The groups are `posterior`, `posterior_predictive` and `log_likelihood`, with dimensions (chain, draw, ...);
+    `observed_data`, with NaN where masked; and `sample_stats`, with `log_weight` and on a panel `series_log_weight`.
+    The log likelihood leaves masked observations out. The time axis is named "time", and other axes take their
+    plate's name. `dims` renames a site's axes, and `coords` labels them. `new_data` is as in `check`.
 
     Example::
 
         tree = to_arviz(guide, key, params, model_args=(x, y), coords={"time": dates})
-        arviz.summary(tree, var_names=["Q", "R"])
+        arviz.summary(tree, var_names=["Q", "R"]), arviz.loo(tree)
     """
-    import arviz  # slow to import, and needed by nothing else
-    import xarray
-
-    kwargs = dict(model_kwargs or {})
-    draws = guide.sample_posterior(rng_key, params, *model_args, sample_shape=(1, num_draws), **kwargs)
-    reading = guide.data_sets.resolve(Arguments(tuple(model_args), kwargs)).reading
-
-    def dataset(arrays: Mapping[str, Any], leading: list[str]) -> xarray.Dataset:
-        variables = {}
-        for name, array in arrays.items():
-            names = (dims or {}).get(name) or _dimension_names(reading, name, array.shape[len(leading) :])
-            variables[name] = ([*leading, *names], np.asarray(array))
-        data = xarray.Dataset(variables, attrs={"inference_library": "numpyro_vkf"})
-        return data.assign_coords({dim: (coords or {}).get(str(dim), np.arange(n)) for dim, n in data.sizes.items()})
-
-    arrays = {name: value for name, value in draws.items() if isinstance(value, Array | np.ndarray)}
-    groups = {"posterior": dataset(arrays, ["chain", "draw"]), "observed_data": dataset(reading.observations(), [])}
-    tree = xarray.DataTree.from_dict(groups)
-    return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
+    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_draws)
+    start = checked_start(subject.data, subject.posterior)
+    weighing, groups = weigh(subject, start, rng_key, max(num_draws, _FEWEST_WEIGHTS), describer(subject))
+    statistics = {"log_weight": weighing.joint}
+    if series_shape := subject.data.reading.series_shape:
+        statistics["series_log_weight"] = weighing.by_series.reshape(-1, *series_shape)
+    groups, statistics = jax.tree.map(lambda x: x[None, :num_draws], (groups, statistics))
+    attrs = {"draws": "independent, from a variational posterior"}
+    tree = build_tree(subject, groups, statistics, Labels(coords or {}, dims or {}), attrs)
+    if weighing.problems:
+        warnings.warn(" ".join([*weighing.problems, "`check` says more."]), PoorFitWarning, stacklevel=2)
+    return tree

@@ -36,8 +36,3 @@ def bend(x: Array, log_left: Array, log_right: Array) -> tuple[Array, Array]:
     power, sign = jnp.exp(jnp.where(x < 0, log_left, log_right)), jnp.where(x < 0, -1.0, 1.0)
     distance = jnp.log1p(sign * x)
     return sign * jnp.expm1(power * distance) / power, (power - 1) * distance
-
-
-def unbend(y: Array, log_left: Array, log_right: Array) -> Array:
-    power, sign = jnp.exp(jnp.where(y < 0, log_left, log_right)), jnp.where(y < 0, -1.0, 1.0)
-    return sign * jnp.expm1(jnp.log1p(power * sign * y) / power)

@@ -11,7 +11,7 @@ from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Transition
 from numpyro_vkf.gaussian.linalg import cholesky_pair, matmul, matvec, squared_norm, vecmat
 from numpyro_vkf.gaussian.smoother import Policy, roll_out, smooth
 from numpyro_vkf.inference.expansion import Expansion, Target, expand
-from numpyro_vkf.inference.newton import FROM_NEARBY, Reference, settle
+from numpyro_vkf.inference.newton import Effort, Reference, settle
 from numpyro_vkf.inference.rollout import follow
 from numpyro_vkf.inference.second_order import second_order
 from numpyro_vkf.misfit import FEATURES, Misfit, NoiseShape
@@ -24,11 +24,17 @@ class Conditional(NamedTuple):
     misfit: Misfit | None  # None where the Gaussian is exact
 
 
-def settle_nearby(target: Target, start: Reference) -> Reference:
+class DrawnPath(NamedTuple):
+    path: Array
+    log_density: Array  # (series,)
+    move: Array  # from the reference. Where the transition is affine, it keeps digits that `path` has lost.
+
+
+def settle_nearby(target: Target, start: Reference, effort: Effort) -> Reference:
     """The reference for `target`, from one for nearby globals. Any reference suits a linear-Gaussian chain."""
     if is_linear_gaussian(target.chain) or (not target.globals_ and target.extra is None):
         return start
-    return settle(*lax.stop_gradient((target, start)), FROM_NEARBY)
+    return settle(*lax.stop_gradient((target, start)), effort)
 
 
 @jax.jit
@@ -80,8 +86,8 @@ def _misfit(target: Target, expansion: Expansion, reference: Reference, pull: Ar
     return Misfit(jnp.concatenate([features[1:], extras], -1), jnp.where(lean_sd > 1e-12, lean / lean_sd, 0.0))
 
 
-def draw_path(target: Target, conditional: Conditional, shape: NoiseShape | None, noise: Array) -> tuple[Array, Array]:
-    """The path for standard normal `noise` (steps, series, d), and its log density for each series.
+def draw_path(target: Target, conditional: Conditional, shape: NoiseShape | None, noise: Array) -> DrawnPath:
+    """The path for standard normal `noise` (steps, series, d).
 
     Each latent value is a monotone function of its own noise, given the noise before it. So the density is exact
     however good the factors are.
@@ -90,14 +96,14 @@ def draw_path(target: Target, conditional: Conditional, shape: NoiseShape | None
     states = chain.states
     log_density = -0.5 * noise**2 - HALF_LOG_TWO_PI - policy.log_scales()
     if shape is not None and misfit is not None:
-        centred = policy._replace(first_shift=0 * policy.first_shift, shift=0 * policy.shift)
-        swing = roll_out(transition._replace(defect=0 * transition.defect), policy.gain, centred.offsets(noise))
-        lean = matvec(misfit.lean, lax.stop_gradient(swing[1:, :, :states]))
+        centred = lax.stop_gradient(policy._replace(first_shift=0 * policy.first_shift, shift=0 * policy.shift))
+        linear = lax.stop_gradient(transition._replace(defect=0 * transition.defect))
+        lean = matvec(misfit.lean, roll_out(linear, centred.gain, centred.offsets(noise))[1:, :, :states])
         shaped, log_slope = shape.apply(noise[1:, :, states:], lean)
         noise, log_density = noise.at[1:, :, states:].set(shaped), log_density.at[1:, :, states:].add(-log_slope)
     offsets = policy.offsets(noise)
-    path = reference + roll_out(transition, policy.gain, offsets)
+    path = reference + (move := roll_out(transition, policy.gain, offsets))
     if not chain.has_affine_transition:
         path, _ = follow(target, reference, policy.gain, offsets, path)
     counts = chain.latent_slots() if chain.live is None else chain.latent_slots() & chain.live[..., None]
-    return path, jnp.where(counts, log_density, 0.0).sum((0, 2))
+    return DrawnPath(path, jnp.where(counts, log_density, 0.0).sum((0, 2)), move)

@@ -51,8 +51,11 @@ def linearise_transition(target: Target, path: Array) -> Transition:
     return _transition(target.chain, path, value, matrix)
 
 
-def expand(target: Target, path: Array, spreads: Spreads) -> Expansion:
-    """Every element depends on one cell, so shifting one slot of all cells at once gives a whole Jacobian column."""
+def linearise(target: Target, path: Array) -> tuple[Evaluation, Array, dict[str, Array]]:
+    """The model at `path`, and the Jacobians of the transition and of each term's coordinates.
+
+    Every element depends on one cell, so shifting one slot of all cells at once gives a whole column of each.
+    """
     chain = target.chain
 
     def moved(shift: Array) -> tuple[tuple, Evaluation]:
@@ -68,7 +71,11 @@ def expand(target: Target, path: Array, spreads: Spreads) -> Expansion:
         }
         following = at.following.at[..., slots:].add(matvec(matrix[:, :, slots:, :slots], gap))
         at = at._replace(following=following, coordinates=jax.tree.map(jnp.add, at.coordinates, shifts))
+    return at, matrix, jacobians
 
+
+def expand(target: Target, path: Array, spreads: Spreads) -> Expansion:
+    chain, (at, matrix, jacobians) = target.chain, linearise(target, path)
     parts, quadratics = _padding(chain, path), {}
     for name, term in chain.terms.items():
         fit = fit_quadratic(term.family, at.densities[name], at.coordinates[name], spreads.get(name))

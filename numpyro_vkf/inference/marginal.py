@@ -57,31 +57,52 @@ def _prior_precision(chain: Chain, sites: Globals, others: Globals) -> Array:
     return -jnp.diag(jax.hessian(lambda vector: chain.other_log_density(unravel(vector) | others))(start))
 
 
+@jit_once
+def _constrained(transforms: dict[str, Any], free: Globals) -> Globals:
+    return {name: transforms[name](value) for name, value in free.items()}
+
+
+@jit_once
+def _free_slope(transforms: dict[str, Any], free: Globals, slope: Globals) -> Globals:
+    return jax.vjp(lambda free: _constrained(transforms, free), free)[1](slope)[0]
+
+
+def _ravel(tree: Any) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *map(np.ravel, jax.device_get(jax.tree.leaves(tree)))])
+
+
 class Marginal:
     """The negative log marginal as a function of one vector: the global sites, then the unconstrained params."""
 
     def __init__(
         self, chain: Chain, sites: Globals, params: Globals, transforms: Mapping[str, Any], fixed: Globals
     ) -> None:
-        free = {name: transforms[name].inv(value) for name, value in params.items()}
-        start, unravel = ravel_pytree((sites, free))
-        self.chain, self.sites, self.start = chain, list(sites), np.asarray(start, float)
-
-        def named(vector: Array) -> Globals:
-            sites, free = unravel(vector)
-            return sites | fixed | {name: transforms[name](value) for name, value in free.items()}
-
-        self.named = jax.jit(lambda vector: named(vector.astype(start.dtype)))
-        self._pull_back = jax.jit(lambda vector, slope: jax.vjp(named, vector.astype(start.dtype))[1](slope)[0])
+        self._parts = sites, {name: transforms[name].inv(value) for name, value in params.items()}
+        self.chain, self.sites, self.start = chain, list(sites), _ravel(self._parts)
+        self._transforms, self._fixed = dict(transforms), fixed
         self.posterior = find_start(self.target(self.start), with_scores=False)[0]
         self.lowest = np.inf
+
+    def _unravel(self, vector: np.ndarray) -> tuple[Globals, Globals]:
+        leaves, tree = jax.tree.flatten(self._parts)
+        parts = np.split(vector.astype(jnp.result_type(float)), np.cumsum([leaf.size for leaf in leaves])[:-1])
+        return jax.tree.unflatten(tree, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves)])
+
+    def named(self, vector: np.ndarray) -> Globals:
+        sites, free = self._unravel(vector)
+        return sites | self._fixed | (free and _constrained(self._transforms, free))
+
+    def _pull_back(self, vector: np.ndarray, slope: Globals) -> np.ndarray:
+        sites, free = self._unravel(vector)
+        for_free = free and _free_slope(self._transforms, free, {name: slope[name] for name in free})
+        return _ravel(({name: slope[name] for name in sites}, for_free))
 
     def target(self, vector: np.ndarray) -> Target:
         return Target(self.chain, self.named(vector))
 
     def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
         log_marginal, slope, posterior, is_settled = _evaluate(self.target(vector), self.posterior)
-        value, slope = -float(log_marginal), -np.asarray(self._pull_back(vector, slope), float)
+        value, slope = -float(log_marginal), -self._pull_back(vector, slope)
         if not (is_settled and np.isfinite(value) and np.isfinite(slope).all()):
             return np.inf, np.zeros_like(slope)
         if value < self.lowest:

@@ -1,6 +1,7 @@
 """The whole guide as pure functions: globals, then the path given them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,13 +15,13 @@ from numpyro_vkf.chain import Chain, Globals
 from numpyro_vkf.eager import jit_once, require
 from numpyro_vkf.encoders.base import Encoder, Observed, Weights
 from numpyro_vkf.errors import InferenceError
-from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI
+from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Regression
 from numpyro_vkf.gaussian.linalg import log_diagonal
 from numpyro_vkf.inference.coefficients import with_coefficients
-from numpyro_vkf.inference.conditional import Conditional, condition, draw_path, settle_nearby
+from numpyro_vkf.inference.conditional import Conditional, DrawnPath, condition, draw_path, settle_nearby
 from numpyro_vkf.inference.expansion import Target
 from numpyro_vkf.inference.globals import GlobalPosterior
-from numpyro_vkf.inference.newton import Effort, Reference
+from numpyro_vkf.inference.newton import FROM_NEARBY, Effort, Reference
 from numpyro_vkf.inference.start import Start
 from numpyro_vkf.misfit import NoiseShape
 
@@ -34,6 +35,11 @@ class Learned(NamedTuple):
     globals_: GlobalPosterior | None  # None if the model has no global sites
     model_params: dict[str, Any]
     encoder: Weights
+
+
+@partial(jax.jit, static_argnums=1)
+def _unravel(vector: Array, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Globals:
+    return ravel_pytree({name: jnp.zeros(shape) for name, shape in shapes})[1](vector)
 
 
 @jax.tree_util.register_dataclass
@@ -54,8 +60,7 @@ class Posterior:
         return jnp.zeros(0) if self.learned.globals_ is None else self.learned.globals_.loc
 
     def named(self, vector: Array) -> Globals:
-        unravel = ravel_pytree({name: jnp.zeros(shape) for name, shape in self.global_shapes})[1]
-        return unravel(vector) | self.learned.model_params
+        return _unravel(vector, self.global_shapes) | self.learned.model_params
 
     def target(self, vector: Array) -> Target:
         """The path's density as the encoder sees it."""
@@ -66,8 +71,12 @@ class Posterior:
         extra, memory = self.encoder.observation_factors(
             self.learned.encoder, self.inputs, vector, self.observed, memory
         )
-        chain = self.chain if extra is None else self.chain.without_observations()
-        return Target(chain, self.named(vector), extra), jnp.zeros((2, chain.shape[1], 0)) if memory is None else memory
+        return self.target_with(vector, extra), jnp.zeros((2, self.chain.shape[1], 0)) if memory is None else memory
+
+    def target_with(self, vector: Array, extra: Regression | None, coefficients: Array | None = None) -> Target:
+        """With `extra` in place of the likelihood. Without, it is the model's own density."""
+        target = Target(self.chain if extra is None else self.chain.without_observations(), self.named(vector), extra)
+        return target if coefficients is None else with_coefficients(target, coefficients)
 
     def for_filter(self) -> "Posterior":
         """A filter cannot know that a series has ended."""
@@ -79,10 +88,28 @@ class Posterior:
         return math.ceil(count / math.ceil(count / largest))
 
 
-class _Given(NamedTuple):
-    """What follows from one draw of the globals."""
+class Noise(NamedTuple):
+    """The guide's own coordinates. They are standard normal, and each part is drawn given those before it."""
 
-    target: Target
+    globals_: Array  # (p,)
+    coefficients: Array  # (series, q)
+    path: Array  # (steps, series, d)
+
+
+class Shared(NamedTuple):
+    """What follows from the globals' noise."""
+
+    vector: Array
+    log_density: Array
+    extra: Regression | None
+    start: Start
+
+
+class Given(NamedTuple):
+    """What follows from the coefficients' noise too."""
+
+    coefficients: Array  # (series, q)
+    log_density: Array  # (series,)
     conditional: Conditional
     shape: NoiseShape | None
 
@@ -92,63 +119,90 @@ def _own_key(posterior: Posterior, key: Array) -> Array:
     return jax.random.fold_in(key, posterior.first_series)
 
 
-def _noise(posterior: Posterior, key: Array, sign: Any) -> tuple[Array, Array]:
-    """For the coefficients, and for the path."""
+@jax.jit
+def standard_noise(posterior: Posterior, key: Array, sign: Any = 1.0) -> Noise:
     (steps, series, size), count = posterior.chain.shape, posterior.chain.coefficients
-    noise = sign * jax.random.normal(_own_key(posterior, key), (series, count + steps * size))
-    return noise[:, :count], noise[:, count:].reshape(series, steps, size).swapaxes(0, 1)
+    own = sign * jax.random.normal(_own_key(posterior, key), (series, count + steps * size))
+    for_globals = sign * jax.random.normal(key, posterior.centre.shape) if posterior.centre.size else posterior.centre
+    return Noise(for_globals, own[:, :count], own[:, count:].reshape(series, steps, size).swapaxes(0, 1))
 
 
 @jax.jit
-def _draw_globals(posterior: Posterior, key: Array, sign: Any) -> tuple[Target, Array, tuple[Array, Array]]:
-    """The path's target, the globals' log density, and the rest of the noise."""
-    vector, log_density = posterior.centre, jnp.zeros(())
-    if (globals_ := posterior.learned.globals_) is not None:
-        vector, log_density = globals_.draw(sign * jax.random.normal(key, vector.shape))
-    return posterior.target(vector), log_density, _noise(posterior, key, sign)
+def _draw_vector(posterior: Posterior, noise: Array) -> tuple[Array, Array, Regression | None]:
+    globals_ = posterior.learned.globals_
+    vector, log_density = (posterior.centre, jnp.zeros(())) if globals_ is None else globals_.draw(noise)
+    return vector, log_density, posterior.target(vector).extra
+
+
+def draw_globals(posterior: Posterior, start: Start, noise: Array) -> Shared:
+    vector, log_density, extra = _draw_vector(posterior, noise)
+    if start.coefficients is not None and (target := posterior.target_with(vector, extra)).globals_:
+        start, _ = start.refit(lax.stop_gradient(target), _FOLLOW_GLOBALS)
+    return Shared(vector, log_density, extra, start)
 
 
 @jax.jit
-def _draw_coefficients(posterior: Posterior, target: Target, start: Start, noise: Array) -> tuple[Target, Array]:
-    assert start.coefficients is not None and start.scores is not None
-    shaped, log_slope = posterior.encoder.coefficient_shape(posterior.learned.encoder, start.scores).apply(
-        noise, 0 * noise
-    )
+def draw_coefficients(posterior: Posterior, start: Start, noise: Array) -> tuple[Array, Array]:
+    """Their values (series, q), and each series' log density."""
+    if start.coefficients is None or start.scores is None:
+        return noise, noise.sum(-1)
+    shape = posterior.encoder.coefficient_shape(posterior.learned.encoder, start.scores)
+    shaped, log_slope = shape.apply(noise, 0 * noise)
     log_density = -0.5 * noise**2 - HALF_LOG_TWO_PI - log_slope - log_diagonal(start.coefficients.root)
-    return with_coefficients(target, start.coefficients.at(shaped)), posterior.chain.scale * log_density.sum()
+    return start.coefficients.at(shaped), log_density.sum(-1)
 
 
-def _given_globals(posterior: Posterior, target: Target, reference: Reference) -> _Given:
+@jax.jit
+def _condition(posterior: Posterior, target: Target, reference: Reference) -> tuple[Conditional, NoiseShape | None]:
     conditional = condition(target, reference)
     misfit = conditional.misfit
-    shape = None if misfit is None else posterior.encoder.noise_shape(posterior.learned.encoder, misfit)
-    return _Given(target, conditional, shape)
+    return conditional, None if misfit is None else posterior.encoder.noise_shape(posterior.learned.encoder, misfit)
 
 
-def _finish(given: _Given, noise: Array, key: Array) -> tuple[dict[str, Array], Array]:
-    path, log_density = draw_path(*given, noise)
-    values, correction = given.target.chain.draw(given.target.globals_, path, jax.random.fold_in(key, 1))
-    return values, given.target.chain.scale * log_density.sum() - correction
+def condition_on(posterior: Posterior, shared: Shared, noise: Array, effort: Effort = FROM_NEARBY) -> Given:
+    """The path's distribution, for the coefficients that `noise` gives."""
+    coefficients, log_density = draw_coefficients(posterior, shared.start, noise)
+    target = posterior.target_with(shared.vector, shared.extra, coefficients)
+    reference = settle_nearby(target, shared.start.reference, effort)
+    return Given(coefficients, log_density, *_condition(posterior, target, reference))
 
 
 @jax.jit
-def _draw_given(posterior: Posterior, target: Target, reference: Reference, noise: Array, key: Array) -> tuple:
-    return _finish(_given_globals(posterior, target, reference), noise, _own_key(posterior, key))
+def path_given(posterior: Posterior, shared: Shared, given: Given, noise: Array) -> DrawnPath:
+    """Its log density includes the coefficients'."""
+    target = posterior.target_with(shared.vector, shared.extra, given.coefficients)
+    drawn = draw_path(target, given.conditional, given.shape, noise)
+    return drawn._replace(log_density=given.log_density + drawn.log_density)
 
 
-def draw(posterior: Posterior, start: Start, key: Array, sign: Any = 1.0) -> tuple[dict[str, Array], Array]:
-    """One draw of the latent and deterministic sites, and its log density. `sign=-1` gives its mirror image.
+@jax.jit
+def _finish(posterior: Posterior, shared: Shared, given: Given, noise: Array, key: Array) -> tuple[dict, Array]:
+    chain, globals_, _ = posterior.target_with(shared.vector, shared.extra, given.coefficients)
+    path, log_density, _ = path_given(posterior, shared, given, noise)
+    values, correction = chain.draw(globals_, path, jax.random.fold_in(_own_key(posterior, key), 1))
+    return values, shared.log_density + chain.scale * log_density.sum() - correction
+
+
+def conditioner(posterior: Posterior, start: Start) -> Callable[[Noise], tuple[Shared, Given]]:
+    """All that comes before the path's own noise. Where there is only a path, that is worked out once, now."""
+
+    def before_path(noise: Noise) -> tuple[Shared, Given]:
+        shared = draw_globals(posterior, start, noise.globals_)
+        return shared, condition_on(posterior, shared, noise.coefficients)
+
+    if posterior.centre.size or posterior.chain.coefficients:
+        return before_path
+    once = before_path(Noise(posterior.centre, jnp.zeros((posterior.chain.shape[1], 0)), posterior.centre))
+    return lambda _: once
+
+
+def draw(posterior: Posterior, start: Start, key: Array) -> tuple[dict[str, Array], Array]:
+    """One draw of the latent and deterministic sites, and its log density.
 
     It is compiled in parts, so that `SVI.init` can reuse the `settle` that the search compiled.
     """
-    target, log_density, (for_coefficients, noise) = _draw_globals(posterior, key, sign)
-    if start.coefficients is not None:
-        if target.globals_:
-            start, _ = start.refit(lax.stop_gradient(target), _FOLLOW_GLOBALS)
-        target, log_coefficients = _draw_coefficients(posterior, target, start, for_coefficients)
-        log_density += log_coefficients
-    values, log_path = _draw_given(posterior, target, settle_nearby(target, start.reference), noise, key)
-    return values, log_density + log_path
+    noise = standard_noise(posterior, key)
+    return _finish(posterior, *conditioner(posterior, start)(noise), noise.path, key)
 
 
 def map_in_chunks(function: Any, inputs: Any, chunk: int) -> Any:
@@ -156,7 +210,7 @@ def map_in_chunks(function: Any, inputs: Any, chunk: int) -> Any:
     count = len(jax.tree.leaves(inputs)[0])
     index = jnp.arange(math.ceil(count / chunk) * chunk).reshape(-1, chunk) % count
     results = lax.map(jax.vmap(function), jax.tree.map(lambda x: x[index], inputs))
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+    return jax.tree.map(lambda x: x.reshape(index.size, *x.shape[2:])[:count], results)
 
 
 @partial(jax.jit, static_argnums=(3, 4))
@@ -164,16 +218,11 @@ def _draw_many(posterior: Posterior, start: Start, key: Array, count: int, mirro
     index = jnp.arange(count)
     keys = jax.random.split(key, count)[index // 2 if mirrored else index]
     signs = jnp.where(mirrored & (index % 2 == 1), -1.0, 1.0)
-    shared = None
-    if posterior.learned.globals_ is None and start.coefficients is None:
-        target = posterior.target(posterior.centre)
-        shared = _given_globals(posterior, target, settle_nearby(target, start.reference))
+    before_path = conditioner(posterior, start)
 
     def one(key_and_sign: tuple[Array, Array]) -> dict[str, Array]:
-        key, sign = key_and_sign
-        if shared is None:
-            return draw(posterior, start, key, sign)[0]
-        return _finish(shared, _noise(posterior, key, sign)[1], _own_key(posterior, key))[0]
+        noise = standard_noise(posterior, *key_and_sign)
+        return _finish(posterior, *before_path(noise), noise.path, key_and_sign[0])[0]
 
     return map_in_chunks(one, (keys, signs), posterior.chunk(count))
 
@@ -186,10 +235,7 @@ def _count_nans(draws: dict[str, Array]) -> dict[str, Array]:
 def _require_numbers(counts: dict[str, Array]) -> None:
     for name, count in counts.items():
         if count:
-            raise InferenceError(
-                f"{count} draws of site '{name}' are NaN: the model is unstable at some plausible values of its "
-                "globals. Rule those out with tighter priors, or use float64 with `numpyro.enable_x64()`."
-            )
+            raise InferenceError.for_nan_draws(name, int(count))
 
 
 def finite_draws(

@@ -1,14 +1,14 @@
 """Where training starts: the mode of the globals' marginal posterior, and its curvature there."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
 from numpyro_vkf.chain import Chain, Globals
 from numpyro_vkf.errors import InferenceError
+from numpyro_vkf.gaussian.points import sobol_points
 from numpyro_vkf.inference.globals import GlobalPosterior
 from numpyro_vkf.inference.marginal import Marginal
 
@@ -16,6 +16,7 @@ _ROUNDS = 12
 _WIDE = 5.0  # a prior sd this large, in unconstrained space, marks a location in raw units
 _APART = 6.0  # sds between two modes
 _RIVAL = 1.5  # nats of posterior mass between two modes that both matter
+_SCREENED, _DESCENTS = 32, 4  # points of the prior that a wider search tries, and that it descends from
 
 
 class StartingPoint(NamedTuple):
@@ -103,20 +104,39 @@ def _climb(marginal: Marginal, point: np.ndarray, root: np.ndarray) -> _Mode:
     return _Mode(point, root, marginal(point)[0], not is_improving)
 
 
-def _other_starts(marginal: Marginal) -> Iterator[tuple[Marginal, np.ndarray, np.ndarray]]:
-    """Rough optima from elsewhere in the prior, each with a whitening.
+def _climb_from(marginal: Marginal, point: np.ndarray, sd: np.ndarray, known: list[_Mode]) -> list[_Mode]:
+    """The mode that `point` leads to, unless a rough descent shows that it is known or of no weight.
 
     Locations move first: while a mean is hundreds of sds off, a unit root or a huge variance explains the data.
     """
-    sd = marginal.prior_sd()
-    is_wide = sd > _WIDE
+    fork, is_wide = marginal.fork(), sd > _WIDE
     root = np.diag(np.where(is_wide, 0.03 * sd, 0.1))
-    scatter = np.where(is_wide, 0.0, sd * np.random.default_rng(0).choice([-1.0, 1.0], len(sd)))
-    for sign in (0, 1, -1) if is_wide.any() else (1, -1):
-        fork, point = marginal.fork(), marginal.start + np.pad(sign * scatter, (0, len(marginal.start) - len(sd)))
-        if is_wide.any():
-            point = _descend(fork, point, root[:, is_wide])
-        yield fork, _descend(fork, point, root, tolerance=0.05), root
+    if is_wide.any():
+        point = _descend(fork, point, root[:, is_wide])
+    point = _descend(fork, point, root, tolerance=0.05)
+    gain = min(mode.value for mode in known) - fork.lowest
+    is_new = gain > 0.5 or (gain > -5 and all(mode.distance(point) > 3 for mode in known))
+    return [_climb(fork, point, root)] if is_new else []
+
+
+def _is_rival(rival: _Mode, held: _Mode) -> bool:
+    is_mirror_image = abs(rival.value - held.value) < 0.02  # such as a factor and its loadings with both signs flipped
+    is_apart = min(held.distance(rival.point), rival.distance(held.point)) > _APART
+    return is_apart and not is_mirror_image and rival.log_mass > held.log_mass - _RIVAL
+
+
+def find_rival(chain: Chain, centres: Globals, fixed: Globals, posterior: GlobalPosterior) -> np.ndarray | None:
+    """A weighty mode that `posterior` misses, by a wider search than start-up's, around the priors' `centres`."""
+    marginal = Marginal(chain, centres, {}, {}, fixed)
+    own, loc, sd = marginal.fork(), np.asarray(posterior.loc, float), marginal.prior_sd()
+    own.search_again(loc)
+    modes = [_climb(own, loc, np.asarray(posterior.scale_tril, float))]
+    points = marginal.start + np.where(sd > _WIDE, 0.0, sd) * sobol_points(_SCREENED, len(sd))
+    points = sorted(points, key=lambda point: marginal.fork()(point)[0])[:_DESCENTS]
+    for point in [marginal.start, *points]:
+        modes += _climb_from(marginal, point, sd, modes)
+    rivals = [mode for mode in modes[1:] if mode.is_converged and _is_rival(mode, modes[0])]
+    return max(rivals, key=lambda mode: mode.log_mass).point if rivals else None
 
 
 def fit_start(
@@ -133,10 +153,12 @@ def fit_start(
         )
     untouched = marginal.fork()
     modes = [_climb(marginal, marginal.start, 0.1 * np.eye(size))]
-    for fork, point, root in _other_starts(untouched) if size else ():
-        gain = min(mode.value for mode in modes) - fork.lowest
-        if gain > 0.5 or (gain > -5 and all(mode.distance(point) > 3 for mode in modes)):
-            modes.append(_climb(fork, point, root))
+    if size:
+        sd = marginal.prior_sd()
+        scatter = np.where(sd > _WIDE, 0.0, sd * np.random.default_rng(0).choice([-1.0, 1.0], size))
+        for sign in (0, 1, -1) if (sd > _WIDE).any() else (1, -1):
+            point = marginal.start + np.pad(sign * scatter, (0, len(marginal.start) - size))
+            modes += _climb_from(untouched, point, sd, modes)
     # A network's weights go on improving, and SVI carries on with them.
     modes = sorted((mode for mode in modes if mode.is_converged or params), key=lambda mode: -mode.log_mass)
     if not modes:
@@ -145,17 +167,12 @@ def fit_start(
             f"exactly. Tighten the priors, or {remedy}."
         )
     best = modes[0]
-    for rival in () if params else modes[1:]:
-        is_mirror_image = (
-            abs(rival.value - best.value) < 0.02
-        )  # such as a factor and its loadings with both signs flipped
-        is_apart = min(best.distance(rival.point), rival.distance(best.point)) > _APART
-        if is_apart and not is_mirror_image and rival.log_mass > best.log_mass - _RIVAL:
-            raise InferenceError(
-                f"The posterior of {list(sites)} has several modes of similar weight, and the guide can hold only "
-                "one. Choose between them with tighter priors, or use NUTS with several chains."
-            )
+    if not params and any(_is_rival(mode, best) for mode in modes[1:]):
+        raise InferenceError(
+            f"The posterior of {list(sites)} has several modes of similar weight, and the guide can hold only "
+            "one. Choose between them with tighter priors, or use NUTS with several chains."
+        )
     upper = np.linalg.qr(best.root.T).R
-    parts = best.point[:size], upper.T * np.sign(np.diag(upper)), np.zeros((size, 2))
+    posterior = GlobalPosterior.gaussian(best.point[:size], upper.T * np.sign(np.diag(upper)))
     fitted = marginal.named(best.point)
-    return StartingPoint(GlobalPosterior(*map(jnp.asarray, parts)), {name: fitted[name] for name in params})
+    return StartingPoint(posterior, {name: fitted[name] for name in params})

@@ -9,7 +9,7 @@ from jax import Array
 
 from numpyro_vkf.chain import Chain, is_curved
 from numpyro_vkf.eager import jit_once, require
-from numpyro_vkf.errors import InferenceError
+from numpyro_vkf.errors import InferenceError, NotConvergedError, SeveralModesError
 from numpyro_vkf.gaussian.factors import multiply
 from numpyro_vkf.gaussian.linalg import matmul, matvec, squared_norm
 from numpyro_vkf.gaussian.smoother import pair_roots, roll_out, smooth
@@ -124,7 +124,7 @@ def _raise_for(doubts: Doubts, sites: str) -> None:
     more_precision = _more_precision(doubts.drift)
     _raise_for_rounding(doubts.rounding)
     if not doubts.change.value < _LARGEST_CHANGE:
-        raise InferenceError(
+        raise NotConvergedError(
             f"The search for the posterior of {sites} did not converge{doubts.change.where}. The model may be "
             "unstable at the current values of its globals, or its posterior far from any Gaussian. Check the priors "
             f"against the data, pass plausible globals with `init_loc_fn=init_to_value(values=...)`{more_precision}; "
@@ -137,7 +137,7 @@ def _raise_for(doubts: Doubts, sites: str) -> None:
             f"itself instead of its innovations (the centred form){more_precision}."
         )
     if doubts.disagreement.value > _LARGEST_DISAGREEMENT:
-        raise InferenceError(
+        raise SeveralModesError(
             f"The posterior of {sites} has several modes of similar weight{doubts.disagreement.where}: searches "
             "from different starts disagree, and the guide can hold only one. Break the symmetry with a tighter "
             "prior on the initial state or a constraint on a sign, or use a particle method."

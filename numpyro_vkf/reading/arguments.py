@@ -1,5 +1,6 @@
 """A model's arguments, and made-up variations of them that show how the model uses them."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,10 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from numpyro_vkf.eager import is_spread
 
 _MOST_GUESSES = 64
+_MARKED_NUMBERS = 2**14  # of each array, roughly
 
 ArgumentAxes = dict[int, int]  # by the position of an argument's leaf
 MODEL_COMPLAINTS = (TypeError, ValueError, IndexError, KeyError, AssertionError, RuntimeError)  # of made-up arguments
@@ -34,6 +37,19 @@ class Arguments(NamedTuple):
 
     def at(self, axes: ArgumentAxes, index: np.ndarray) -> "Arguments":
         return self.change({position: partial(_take, index=index, axis=axis) for position, axis in axes.items()})
+
+    def mark(self) -> np.ndarray:
+        """Six bytes that tell one data set from another, however its arrays are passed and in either precision."""
+        parts = sorted(_marked(leaf) for leaf in jax.tree.leaves(self) if np.ndim(leaf))
+        return np.frombuffer(hashlib.sha256(repr(parts).encode()).digest()[:6], np.uint8)
+
+
+def _marked(array: Any) -> str:
+    array = array if isinstance(array, jax.Array) else np.asarray(array)
+    stride = max(1, int((array.size / _MARKED_NUMBERS) ** (1 / array.ndim)))
+    some = array[(slice(None, None, stride),) * array.ndim] if stride > 1 else array
+    some = np.asarray(process_allgather(some, tiled=True) if is_spread(some) else some)
+    return f"{array.shape} {(some.astype(np.float32) if some.dtype.kind in 'biuf' else some).tolist()}"
 
 
 Features = Callable[[Any, Arguments], Any]  # what an encoder reads of a chain's arguments, or None

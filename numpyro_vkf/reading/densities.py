@@ -169,7 +169,7 @@ class Coordinates:
     def weight(self, density: Density) -> Array:
         return jnp.broadcast_to(density.weight, self.shape)
 
-    def log_density(self, density: Density, coordinates: Array) -> Array:
+    def _moved(self, density: Density, coordinates: Array) -> Density:
         if self.is_standardised:
             coordinates = coordinates * jnp.asarray(density.fn.scale)[..., None]
         arrays, tree = jax.tree.flatten(density)
@@ -179,8 +179,34 @@ class Coordinates:
             part = coordinates[..., start : start + size].reshape(self.shape + leaf.event_shape)
             arrays[leaf.position] = _constrain(leaf.kind, part)
             start += size
+        return jax.tree.unflatten(tree, arrays)
+
+    def log_density(self, density: Density, coordinates: Array) -> Array:
         weight = self.weight(density)
-        return jnp.where(weight > 0, weight * log_density(jax.tree.unflatten(tree, arrays), self.is_latent), 0.0)
+        return jnp.where(weight > 0, weight * log_density(self._moved(density, coordinates), self.is_latent), 0.0)
+
+    def redraw(self, density: Density, coordinates: Array, key: Array) -> Array:
+        """How far a fresh draw lies above each element's value: (*elements, *event)."""
+        fn, value, *_ = self._moved(density, coordinates)
+        _set_batch_shape(fn, self.shape)
+        drawn = biject_to(fn.support).inv(fn.sample(key)) if self.is_latent else fn.sample(key)
+        return 1.0 * drawn - value
+
+
+def _set_batch_shape(fn: Any, shape: tuple[int, ...]) -> None:
+    """Stacking and moving change a distribution's parameters, but not the shapes that its samplers go by."""
+    fn._batch_shape = shape
+    for name, value in vars(fn).items():
+        for inner in jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, dist.Distribution)):
+            if isinstance(inner, dist.Distribution):
+                own = _is_component(fn, name) + max(0, fn.event_dim - inner.event_dim) * (
+                    name != "_mixing_distribution"
+                )
+                _set_batch_shape(inner, shape + inner.batch_shape[len(inner.batch_shape) - own :])
+
+
+def _is_component(fn: Any, field: str) -> bool:
+    return isinstance(fn, dist.MixtureSameFamily) and field == "_component_distribution"
 
 
 def _unconstrain(kind: str, value: Array) -> Array:
@@ -217,8 +243,7 @@ def _parameters(fn: Any, extra_dims: int = 0) -> dict[int, tuple[str, int, bool]
             continue
         if isinstance(value, int) and name in declared and not constraints.is_dependent(declared[name]):
             found[value] = (_kind(declared[name]), declared[name].event_dim + extra_dims, name != "loc")
-        is_component = isinstance(fn, dist.MixtureSameFamily) and name == "_component_distribution"
-        inner_dims = extra_dims + is_component + getattr(fn, "reinterpreted_batch_ndims", 0)
+        inner_dims = extra_dims + _is_component(fn, name) + getattr(fn, "reinterpreted_batch_ndims", 0)
         for inner in jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, dist.Distribution)):
             if isinstance(inner, dist.Distribution):
                 found |= _parameters(inner, inner_dims)

@@ -56,7 +56,7 @@ def _find_live(chain: TracedChain, start: dict[str, Any]) -> tuple[Array, Array]
 def _with_future(model: Callable[[], Any], reading: Reading, live: Any, observed: Mapping[str, Any]) -> TracedChain:
     """`observed` marks the observations to draw too."""
     chain = reading.chain
-    ahead = {s.name: s.block.gather(~live) for s in chain.structure.latents if s.block.steps.stop > 1} | dict(observed)
+    ahead = {s.name: s.block.gather(~live) for s in chain.structure.latents if s.block.has_later_steps} | dict(observed)
     inputs = jax.eval_shape(lambda: chain.inputs(reading.start, jnp.zeros(chain.shape)) | {AHEAD: ahead})
     program = trace(lambda given: run_model(model, given, reading.survey), inputs)
     return dataclasses.replace(chain, future=Future(jnp.asarray(live), ahead, program))

@@ -41,12 +41,14 @@ class Reading(NamedTuple):
         before, after = self.layout.unobserved_rows
         return range(before, self.chain.shape[0] - after)
 
+    def constrained(self, globals_: dict[str, Any]) -> dict[str, Any]:
+        """Unconstrained global sites, as the model sees them."""
+        return _values_of(self.chain, self.start | globals_)
+
     def support_marks(self) -> dict[str, Any]:
         """What each global site is when its unconstrained value is 0.5, as nested lists."""
         names = [name for name, role in self.layout.roles.items() if role == "global"]
-        marks = (
-            _values_of(self.chain, self.start | {n: np.full_like(self.start[n], 0.5) for n in names}) if names else {}
-        )
+        marks = self.constrained({name: np.full_like(self.start[name], 0.5) for name in names}) if names else {}
         return {name: np.asarray(marks[name]).tolist() for name in names}
 
     def observations(self) -> dict[str, np.ndarray]:
@@ -70,6 +72,12 @@ def _values_of(chain: TracedChain, globals_: dict[str, Any]) -> dict[str, Any]:
 @jit_once
 def _starting_values(start: Program) -> dict[str, Any]:
     return start.run({}, lambda outputs: outputs) | {KEY: jnp.zeros(2, jnp.uint32)}
+
+
+def prior_centres(traced: TracedModel, names: Collection[str]) -> dict[str, Any]:
+    """Unconstrained, whatever `init_loc_fn` says."""
+    centres = _starting_values(trace(lambda _: run_model(traced.model, {}, traced.survey).unconstrained, {}))
+    return {name: centres[name] for name in names}
 
 
 @jit_once

@@ -124,6 +124,13 @@ class TracedChain:
         key = jnp.zeros(2, jnp.uint32) if key is None else jax.random.bits(key, (2,), jnp.uint32)
         return {**globals_, KEY: key} | {slots.name: slots.read(path) for slots in self.structure.latents}
 
+    def continued_inputs(self, globals_: Globals, path: Array, key: Array) -> dict[str, Any]:
+        """`inputs`, with the cells that are not live as `draw` fills them."""
+        inputs = self.inputs(globals_, path, key)
+        if self.future is None:
+            return inputs
+        return inputs | self.future.program.run(inputs | {AHEAD: self.future.ahead}, lambda out: out.unconstrained)
+
     def _previous(self, path: Array) -> dict[str, Array]:
         return {slots.name: slots.read(path) for slots in self.structure.carries}
 
@@ -150,6 +157,11 @@ class TracedChain:
                 densities[name] = densities[name]._replace(weight=weight)
         coordinates = {name: term.family.coordinates(densities[name]) for name, term in self.terms.items()}
         return Evaluation(following, coordinates, densities)
+
+    def move_latents(self, path: Array, moves: dict[str, Array]) -> Array:
+        for slots in (slots for slots in self.structure.latents if slots.name in moves):
+            path = path.at[slots.cells].add(slots.block.pack(moves[slots.name].reshape(slots.block.shape)))
+        return path
 
     def _log_density(self, globals_: Globals, name: str, is_latent: bool) -> Array:
         """Of a site that the path does not move, by element."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from numpyro_vkf.errors import StorageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 PathLike = str | os.PathLike[str]
 
@@ -62,7 +62,7 @@ def write(path: PathLike, kind: str, tree: Any, notes: dict[str, Any]) -> None:
 
 
 def read(path: PathLike, kind: str) -> tuple[Any, dict[str, Any]]:
-    """The tree and the notes."""
+    """The tree, and the notes with the file's `format_version`."""
     with open(path, "rb") as file:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
@@ -83,4 +83,4 @@ def read(path: PathLike, kind: str) -> tuple[Any, dict[str, Any]]:
         )
     if any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(tree)) and jnp.result_type(float) != np.float64:
         raise StorageError(f"{path} was saved in float64. Call `numpyro.enable_x64()` before loading it.")
-    return jax.tree.map(jnp.asarray, tree), header["notes"]
+    return jax.tree.map(jnp.asarray, tree), header["notes"] | {"format_version": version}

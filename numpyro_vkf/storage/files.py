@@ -10,7 +10,7 @@ from numpyro_vkf.errors import ModelError, StorageError
 from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.inference.bank import Bank, Beliefs
 from numpyro_vkf.inference.filtering import Filtered, FilterState
-from numpyro_vkf.params import posterior_from
+from numpyro_vkf.params import mark_name, posterior_from
 from numpyro_vkf.storage import archive, identity
 from numpyro_vkf.storage.archive import PathLike
 
@@ -96,6 +96,12 @@ def load(path: PathLike, guide: AutoVKF) -> dict[str, Any]:
             f"{path} was saved for another model or encoder ('{notes['model']}'): {difference}. Load it into a guide "
             "for the model that it was trained on, or train again."
         )
+    if notes.pop("format_version") == 1 and (loc := params.get(f"{guide.prefix}_loc")) is not None:
+        # Format 1 had no coupling between the globals, and did not say which data they were trained on.
+        params |= {
+            f"{guide.prefix}_coupling": jnp.zeros((2, len(loc), len(loc))),
+            mark_name(guide.prefix): jnp.zeros(6),
+        }
     guide.data_sets.loaded = notes
     return params
 

@@ -1,13 +1,23 @@
+import warnings
+
 import arviz as az
+import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
+import pytest
 from numpyro import plate, sample
+from numpyro.infer import log_likelihood
 
-from numpyro_vkf import to_arviz
+from numpyro_vkf import ModelError, PoorFitWarning, to_arviz
+from tests.diagnostics.models import Y, exact_level, fitted_level, level
 from tests.helpers import KEY, fit, noisy_walk
+
+pytestmark = pytest.mark.xdist_group("diagnostics")
+plt.switch_backend("agg")
 
 
 def model(y, seen):
@@ -16,27 +26,70 @@ def model(y, seen):
     with plate("shops", 6):
         walk = sample("walk", dist.GaussianRandomWalk(0.3, 6))
     level = numpyro.deterministic("level", walk.T + effects.mean())
-    sample("y", dist.Normal(level, 0.5).mask(seen), obs=y)
+    noise = numpyro.param("noise", 3.0, constraint=dist.constraints.positive)
+    sample("y", dist.Normal(level, noise).mask(seen), obs=y)
 
 
-def test_axes_are_named_by_what_they_are_and_not_by_their_size(tmp_path):
-    y, seen, dates = noisy_walk((6, 6)), jnp.eye(6) == 0, pd.date_range("2020-01-01", periods=6)
-    guide, params = fit(model, y, seen)
-    tree = to_arviz(guide, KEY, params, model_args=(y, seen), num_draws=200, coords={"time": dates})
-    posterior, observed = tree["posterior"], tree["observed_data"]["y"]
+def run_arviz(tree, other, tmp_path):
+    """With default arguments."""
+    assert np.isfinite(az.summary(tree)["mean"].astype(float)).all()
+    assert set(az.compare({"one": tree, "other": other}).index) == {"one", "other"}
+    az.plot_forest(tree)
+    (getattr(az, "plot_ppc_dist", None) or az.plot_ppc)(tree)
+    plt.close("all")
+    tree.to_netcdf(str(tmp_path / "fit.nc"))
+    for group in ("posterior", "posterior_predictive", "log_likelihood", "observed_data", "sample_stats"):
+        for name, saved in az.from_netcdf(str(tmp_path / "fit.nc"))[group].data_vars.items():
+            np.testing.assert_array_equal(saved, tree[group][name])
+    return az.loo(tree, pointwise=True)
+
+
+def test_axes_are_named_by_what_they_are_and_gaps_are_left_out(tmp_path):
+    seen, dates = jnp.eye(6) == 0, pd.date_range("2020-01-01", periods=6)
+    guide, params = fit(model, y := np.where(seen, noisy_walk((6, 6)), np.nan), seen)
+    tree = to_arviz(guide, KEY, params, model_args=(y, seen), num_draws=230, coords={"time": dates})
+    posterior, observed, pointwise = tree["posterior"], tree["observed_data"]["y"], tree["log_likelihood"]["y"]
     assert posterior["walk"].dims == ("chain", "draw", "shops", "time")
-    assert posterior["level"].dims == ("chain", "draw", "time", "shops")
+    assert posterior["level"].dims == tree["posterior_predictive"]["y"].dims == ("chain", "draw", "time", "shops")
     assert posterior["effect"].dims == ("chain", "draw", "effects")
-    assert observed.dims == ("time", "shops")
-    assert (observed["time"].values == dates.values).all()
-    np.testing.assert_allclose(observed, np.where(seen, y, np.nan), rtol=1e-6)
+    assert tree["sample_stats"]["series_log_weight"].dims == ("chain", "draw", "shops")
+    assert observed.dims == ("time", "shops") and (observed["time"].values == dates.values).all()
+    np.testing.assert_allclose(observed, y, rtol=1e-6)
 
-    summary = az.summary(tree, var_names=["effect"], round_to=6)
-    np.testing.assert_allclose(summary["mean"].astype(float), posterior["effect"].mean(("chain", "draw")), atol=1e-5)
-    tree.to_netcdf(str(tmp_path / "posterior.nc"))
-    np.testing.assert_array_equal(
-        az.from_netcdf(str(tmp_path / "posterior.nc"))["posterior"]["walk"], posterior["walk"]
-    )
+    assert (noise := float(params["noise"])) < 1  # the learned value, which is the one to use
+    expected = dist.Normal(posterior["level"].values[..., seen], params["noise"]).log_prob(y[seen])
+    np.testing.assert_allclose(pointwise, expected, atol=1e-4)
+    assert (pointwise["time"].values == dates.values[np.nonzero(seen)[0]]).all()
+    assert float((tree["posterior_predictive"]["y"] - posterior["level"]).std()) == pytest.approx(noise, 0.03)
 
-    renamed = to_arviz(guide, KEY, params, num_draws=200, dims={"effect": ["weekday"]})
+    renamed = to_arviz(guide, jax.random.key(1), params, num_draws=230, dims={"effect": ["weekday"]})
     assert renamed["posterior"]["effect"].dims == ("chain", "draw", "weekday")
+    other = to_arviz(guide, jax.random.key(1), params, num_draws=230, coords={"time": dates})
+    assert run_arviz(tree, other, tmp_path).pareto_k.size == 30
+    with pytest.raises(ValueError, match=r"labels \['date'\].*'time'"):
+        to_arviz(guide, KEY, params, num_draws=10, coords={"date": dates})
+
+
+def test_weights_and_log_likelihood_are_the_models_own(tmp_path):
+    guide, params = fitted_level()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", PoorFitWarning)
+        tree, other = (to_arviz(guide, jax.random.key(seed), params, model_args=(Y,)) for seed in (0, 1))
+    draws = {name: x.values[0] for name, x in tree["posterior"].data_vars.items()}
+    np.testing.assert_allclose(tree["log_likelihood"]["y"][0], log_likelihood(level, draws, Y)["y"], atol=1e-4)
+    log_weights = tree["sample_stats"]["log_weight"].values.astype(float)
+    assert np.log(np.exp(log_weights).mean()) == pytest.approx(exact_level(Y)[0], abs=0.02)
+    assert tree["posterior"].sizes["chain"] == 1 and az.summary(tree)["r_hat"].astype(float).isna().all()
+    assert run_arviz(tree, other, tmp_path).pareto_k.dims == ("time",)
+
+
+def test_poor_weights_warn():
+    guide, params = fitted_level()
+    with pytest.warns(PoorFitWarning, match="globals are too uneven.*refine"):
+        to_arviz(guide, KEY, params | {"auto_loc": params["auto_loc"] + 1.5}, num_draws=20)
+
+
+def test_too_many_numbers_are_refused_at_once():
+    guide, params = fitted_level()
+    with pytest.raises(ModelError, match="some of the series at a time, or ask for fewer draws"):
+        to_arviz(guide, KEY, params, num_draws=10**8)

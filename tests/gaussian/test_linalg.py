@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from numpyro_vkf.gaussian.linalg import invert_upper, semidefinite_root, triangularise
-from numpyro_vkf.gaussian.points import bend, normal_points, unbend
+from numpyro_vkf.gaussian.points import bend, normal_points
 
 
 def gram(x):
@@ -40,8 +40,7 @@ def test_normal_points_have_standard_moments():
     np.testing.assert_allclose(points.T @ points / 32, np.eye(5), atol=1e-12)
 
 
-def test_bend_has_the_slope_it_reports_and_an_inverse():
+def test_bend_has_the_slope_it_reports():
     x = jnp.linspace(-4, 4, 9)
-    bent, log_slope = bend(x, 0.7, -0.5)
+    _, log_slope = bend(x, 0.7, -0.5)
     np.testing.assert_allclose(jax.vmap(jax.grad(lambda x: bend(x, 0.7, -0.5)[0]))(x), np.exp(log_slope), rtol=1e-5)
-    np.testing.assert_allclose(unbend(bent, 0.7, -0.5), x, atol=1e-5)

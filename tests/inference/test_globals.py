@@ -17,14 +17,24 @@ from numpyro_vkf.inference.globals import GlobalPosterior
 from tests.helpers import assert_close, draw_moments, elbo, fit, local_level, noisy_walk, nuts_moments
 
 
-def test_the_log_density_is_that_of_the_draws():
-    posterior = GlobalPosterior(
-        jnp.array([5.0, -1.0]), jnp.array([[2.0, 0.0], [0.5, 0.3]]), jnp.array([[0.4, 0.1], [-0.6, 0.3]])
-    )
-    for noise in np.random.default_rng(0).normal(size=(5, 2)):
-        jacobian = jax.jacobian(lambda noise: posterior.draw(noise)[0])(noise)
-        expected = dist.Normal().log_prob(noise).sum() - np.linalg.slogdet(jacobian)[1]
-        assert posterior.draw(noise)[1] == pytest.approx(float(expected), abs=1e-4)
+def test_the_log_density_is_that_of_the_draws_and_its_gradient_follows_the_draw():
+    random = np.random.default_rng(0)
+    scale_tril, coupling = jnp.array([[2.0, 0, 0], [0.5, 0.3, 0], [0, -1, 1]]), 0.3 * random.normal(size=(2, 3, 3))
+    posterior = GlobalPosterior(jnp.array([5.0, -1.0, 0]), scale_tril, 0.4 * random.normal(size=(3, 2)), coupling)
+
+    @jax.jit
+    def measure(noise):
+        jacobian = jax.jacobian(posterior.deviation)(noise)
+        expected = dist.Normal().log_prob(noise).sum() - jnp.linalg.slogdet(jacobian)[1]
+        score = jax.grad(lambda loc: posterior._replace(loc=loc).draw(noise)[1])(posterior.loc)
+        return posterior.draw(noise)[1], expected, score @ jacobian
+
+    for noise in random.normal(size=(5, 3)):
+        np.testing.assert_allclose(posterior.noise_of(posterior.standard(noise)[0]), noise, atol=1e-4)
+        found, expected, slope = measure(noise)
+        assert found == pytest.approx(float(expected), abs=1e-4)
+        differences = [(measure(noise + step)[1] - measure(noise - step)[1]) / 0.01 for step in 0.005 * np.eye(3)]
+        np.testing.assert_allclose(slope, differences, atol=0.01)
 
 
 def test_constrained_globals_match_nuts():

@@ -1,0 +1,165 @@
+"""`calibrate`: simulation-based calibration of the guide on a model."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from numpyro import handlers
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import biject_to
+
+from numpyro_vkf.answers import checked_start
+from numpyro_vkf.chunks import with_progress
+from numpyro_vkf.datasets import DataSet, DataSets
+from numpyro_vkf.diagnostics.trees import as_tree
+from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning
+from numpyro_vkf.guide import AutoVKF
+from numpyro_vkf.inference.importance import prior_log_weight, series_log_weights
+from numpyro_vkf.inference.posterior import Posterior, conditioner, map_in_chunks, path_given, standard_noise
+from numpyro_vkf.inference.start import Start
+from numpyro_vkf.params import learned_from, param_names, posterior_from, starting_params
+from numpyro_vkf.reading.arguments import Arguments
+from numpyro_vkf.reading.simulation import data_sites, log_likelihoods, simulator
+from numpyro_vkf.reading.sites import KEY
+
+_DRAWS = 199
+_SMALL_SITE = 8  # elements
+_MOST_REFUSED = 0.5
+_OPTIMISER = optax.adam(0.01)
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _train(
+    posterior: Any, start: Start, steps_and_transforms: tuple, key: Array, learned: Callable, optimiser: Any, count: int
+) -> Posterior:
+    """What `SVI` does with `Trace_ELBO`. `SVI` itself would compile again for each simulation."""
+    steps, transforms = steps_and_transforms
+
+    def at(steps: dict[str, Any]) -> Posterior:
+        return dataclasses.replace(posterior, learned=learned({name: transforms[name](x) for name, x in steps.items()}))
+
+    def loss(steps: dict[str, Any], key: Array) -> Array:
+        noise = standard_noise(now := at(steps), key)
+        shared, given = conditioner(now, start)(noise)
+        return -prior_log_weight(now, shared) - series_log_weights(now, shared, given, noise.path)[0].sum()
+
+    def update(index: Array, state: tuple) -> tuple:
+        change, memory = optimiser.update(jax.grad(loss)(state[0], jax.random.fold_in(key, index)), state[1], state[0])
+        return optax.apply_updates(state[0], change), memory
+
+    return at(lax.fori_loop(0, count, update, (steps, optimiser.init(steps)))[0])
+
+
+@partial(jax.jit, static_argnums=4)
+def _quantities(posterior: Any, start: Start, truth: dict[str, Array], key: Array, ranks: tuple) -> dict[str, Array]:
+    """Each latent site and the log likelihood: first at the truth, and then at each draw."""
+    chain, before_path = posterior.chain, conditioner(posterior, start)
+
+    def of(inputs: dict[str, Any]) -> dict[str, Array]:
+        total = sum(x.sum() for x in log_likelihoods(chain.program, inputs, dict(ranks)).values())
+        return chain.program.run(inputs, lambda out: {n: out.values[n] for n in truth}) | {"log_likelihood": total}
+
+    def draw(key: Array) -> dict[str, Array]:
+        shared, given = before_path(noise := standard_noise(posterior, key))
+        globals_ = posterior.target_with(shared.vector, None, given.coefficients).globals_
+        return of(chain.continued_inputs(globals_, path_given(posterior, shared, given, noise.path)[0], key))
+
+    draws = map_in_chunks(draw, jax.random.split(key, _DRAWS), posterior.chunk(_DRAWS))
+    at_truth = of(truth | {KEY: jnp.zeros(2, jnp.uint32)})
+    return jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), at_truth, draws)
+
+
+def _rank(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Of the first value among the others, spread evenly over (0, 1). A large site gives one element, at random."""
+    if values[0].size > _SMALL_SITE:
+        values = values.reshape(len(values), -1)[:, random.integers(values[0].size)]
+    below, ties = (values[1:] < values[0]).sum(0), (values[1:] == values[0]).sum(0)
+    return (below + random.random(np.shape(below)) * (ties + 1)) / len(values)
+
+
+def _fit(guide: AutoVKF, data: DataSet, key: Array, optimiser: Any, num_steps: int) -> Posterior:
+    given = dict.fromkeys(param_names(data.reading, guide.encoder, guide.prefix))
+    starting = starting_params(data, given, guide.encoder, guide.prefix)
+    posterior = posterior_from(data, {name: x for name, (x, _) in starting.items()}, guide.encoder, guide.prefix)
+    if not num_steps:
+        return posterior
+    transforms = {name: biject_to(more.get("constraint", constraints.real)) for name, (_, more) in starting.items()}
+    steps = {name: transforms[name].inv(value) for name, (value, _) in starting.items()}
+    learned = learned_from(data.reading, guide.encoder, guide.prefix)
+    return _train(posterior, checked_start(data, posterior), (steps, transforms), key, learned, optimiser, num_steps)
+
+
+def calibrate(
+    guide: AutoVKF,
+    rng_key: Array,
+    /,
+    *,
+    model_args: tuple = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    num_simulations: int = 100,
+    num_steps: int = 1000,
+    optimiser: optax.GradientTransformation = _OPTIMISER,
+) -> Any:
+    """Simulation-based calibration: draw from the model's prior, fit a guide like `guide`, and rank the truth.
+
+    Pass the model's arguments with their observations. Those give only shapes and masks: each simulation puts its own
+    in their place. `guide` is left as it is, and need not be trained. Each fit takes `num_steps` of `optimiser`.
+
+    Returns a tree whose group `prior_sbc` has a rank in (0, 1) for each latent site and for the log likelihood, with
+    dimensions (chain, draw, ...): one chain, and a draw for each simulation. A site of more than 8 elements gives one,
+    at random. Ranks are uniform if the guide is right. Simulations that the guide refuses are left out, with a warning.
+
+    Example::
+
+        ranks = calibrate(AutoVKF(model), key, model_args=(x, y))
+        arviz.plot_ecdf_pit(ranks)
+    """
+    import xarray
+
+    arguments = Arguments(tuple(model_args), dict(model_kwargs or {}))
+
+    def read(model: Callable) -> DataSet:
+        return DataSets(model, guide.init_loc_fn, guide.data_sets.local_sites).resolve(arguments)
+
+    traced = guide.data_sets.trace(arguments)
+    if not (sites := data_sites(traced)):
+        raise ModelError("`calibrate` needs to know what is observed. Pass observations of the right shape.")
+    if params := traced.survey.named("param"):
+        raise ModelError(f"`calibrate` draws the truth from the prior, and params {params} have none. Sample them.")
+    if guide.encoder.inputs(read(guide.model).reading.chain, arguments) is not None:
+        raise ModelError("`calibrate` cannot put simulated data into an encoder's features. Use the default encoder.")
+
+    simulate, ranks, refusals = simulator(traced), [], []
+    for key in with_progress(jax.random.split(rng_key, num_simulations), " simulations"):
+        prior_key, training_key, draw_key, tie_key = jax.random.split(key, 4)
+        truth, observations = simulate(prior_key)
+        try:
+            data = read(handlers.condition(guide.model, observations))
+            posterior = _fit(guide, data, training_key, optimiser, num_steps)
+            found = _quantities(posterior, checked_start(data, posterior), truth, draw_key, tuple(sites.items()))
+            for name, values in (found := jax.device_get(found)).items():
+                if np.isnan(values).any():
+                    raise InferenceError.for_nan_draws(name, np.isnan(values).any(tuple(range(1, values.ndim))).sum())
+        except (InferenceError, ModelError) as error:
+            if len(refusals := [*refusals, error]) > _MOST_REFUSED * num_simulations:
+                raise InferenceError(
+                    f"Most draws from the prior give data that the guide refuses. Tighten it. The last: {error}"
+                ) from error
+            continue
+        random = np.random.default_rng(np.asarray(jax.random.bits(tie_key, (2,))))
+        ranks.append({name: _rank(values, random) for name, values in found.items()})
+    if refusals:
+        message = f"The guide refused {len(refusals)} of {num_simulations} simulations. The first: {refusals[0]}"
+        warnings.warn(message, PoorFitWarning, stacklevel=2)
+
+    stacked = jax.tree.map(lambda *each: np.stack(each)[None], *ranks)
+    dims = {name: ["chain", "draw", *(f"{name}_dim_{i}" for i in range(x.ndim - 2))] for name, x in stacked.items()}
+    dataset = xarray.Dataset({name: (dims[name], x) for name, x in stacked.items()}, attrs={"refused": len(refusals)})
+    return as_tree({"prior_sbc": dataset.assign_coords({dim: np.arange(n) for dim, n in dataset.sizes.items()})})

@@ -1,0 +1,67 @@
+"""`refine`: exact draws, by MCMC in the guide's coordinates."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from jax import Array
+
+from numpyro_vkf.answers import checked_start
+from numpyro_vkf.chunks import with_progress
+from numpyro_vkf.diagnostics.checking import wrong_modes
+from numpyro_vkf.diagnostics.subject import find_subject
+from numpyro_vkf.diagnostics.trees import Labels, build_tree, describer
+from numpyro_vkf.errors import InferenceError
+from numpyro_vkf.guide import AutoVKF
+from numpyro_vkf.inference.refinement import run_chains
+from numpyro_vkf.params import Params
+
+
+def refine(
+    guide: AutoVKF,
+    rng_key: Array,
+    params: Params,
+    /,
+    *,
+    model_args: tuple = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    num_draws: int = 1000,
+    num_chains: int = 4,
+    coords: Mapping[str, Any] | None = None,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    new_data: bool | None = None,
+) -> Any:
+    """Asymptotically exact draws: `num_draws` in each chain, laid out as by `to_arviz`, with real R-hat and ESS.
+
+    The chains run on, and are thinned, until they have mixed. An `InferenceError` says if they do not, or if a search
+    finds a mode that they would miss. The model's own params stay where training left them.
+
+    On new data the globals keep their training posterior, and the rest is exact given them. `new_data=False` instead
+    gives the model's whole posterior for these data alone.
+
+    Example::
+
+        tree = refine(guide, key, params, model_args=(x, y))  # tree["posterior"]["z"] is (4, 1000, time, ...)
+        arviz.summary(tree, var_names=["Q", "R"])
+    """
+    if num_chains < 4 or num_draws < 100:
+        raise ValueError(f"To tell that they mix takes 4 chains of 100 draws or more, not {num_chains} of {num_draws}.")
+    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_chains * num_draws)
+    start = checked_start(subject.data, subject.posterior)
+    if problems := wrong_modes(subject, start, rng_key):
+        raise InferenceError(" ".join(problems))
+    groups, mixing = run_chains(
+        subject.posterior,
+        start,
+        rng_key,
+        (num_chains, num_draws),
+        subject.keeps_globals,
+        describer(subject),
+        partial(with_progress, unit=" batches of draws"),
+    )
+    attrs = {
+        "draws": "MCMC" + ", given globals from their training posterior" * subject.keeps_globals,
+        "largest_r_hat": mixing.r_hat,
+        "fewest_effective_draws": mixing.effective_draws,
+    }
+    return build_tree(subject, groups, {}, Labels(coords or {}, dims or {}), attrs)

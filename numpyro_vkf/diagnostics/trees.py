@@ -1,0 +1,135 @@
+"""Draws in ArviZ's layout, with every axis named by what it is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from numpyro_vkf.diagnostics.subject import Subject
+from numpyro_vkf.errors import InferenceError
+from numpyro_vkf.inference.importance import Latents
+from numpyro_vkf.inference.posterior import map_in_chunks
+from numpyro_vkf.reading.model import Reading
+from numpyro_vkf.reading.program import Program
+from numpyro_vkf.reading.simulation import data_sites, log_likelihoods, replicator
+
+Groups = dict[str, dict[str, Any]]
+_SAMPLE_DIMS = ["chain", "draw"]
+
+
+class Labels(NamedTuple):
+    """The user's own."""
+
+    coords: Mapping[str, Any]
+    dims: Mapping[str, Sequence[str]]
+
+
+@partial(jax.jit, static_argnums=4)
+def _groups(posterior: Any, replicate: Program | None, latents: Latents, key: Array, ranks: tuple) -> Groups:
+    def one(latents_and_key: tuple[Latents, Array]) -> Groups:
+        (vector, coefficients, path), key = latents_and_key
+        chain, globals_ = posterior.chain, posterior.target_with(vector, None, coefficients).globals_
+        values, inputs = chain.draw(globals_, path, key).values, chain.continued_inputs(globals_, path, key)
+        return {
+            "posterior": {name: value for name, value in values.items() if isinstance(value, Array)},
+            "log_likelihood": log_likelihoods(chain.program, inputs, dict(ranks)),
+            "posterior_predictive": {} if replicate is None else replicate.run(inputs, lambda drawn: drawn),
+        }
+
+    sample_shape = latents.path.shape[:-3]
+    count = int(np.prod(sample_shape))
+    flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(sample_shape) :]), latents)
+    groups = map_in_chunks(one, (flat, jax.random.split(jax.random.fold_in(key, 2**20), count)), posterior.chunk(count))
+    return jax.tree.map(lambda x: x.reshape(*sample_shape, *x.shape[1:]), groups)
+
+
+def describer(subject: Subject) -> Callable[[Latents, Array], Groups]:
+    """From unconstrained draws to the groups that have a value for each."""
+    try:
+        replicate = replicator(subject.data.traced)
+    except NotImplementedError:  # a distribution of the user's own, with no sampler
+        replicate = None
+    ranks = tuple(data_sites(subject.data.traced).items())
+    return lambda latents, key: _groups(subject.posterior, replicate, latents, key, ranks)
+
+
+def _dimension_names(reading: Reading, name: str) -> list[str]:
+    """The plates' own names, "time", and ArviZ's default for the other axes."""
+    layout, site, shapes = reading.layout, reading.survey.sites[name], reading.chain.program.graph.output_shapes.values
+    shape = shapes[name].shape
+    names = {
+        axis: plate for plate, axis in site.plates.items() if axis >= 0 and shape[axis] == reading.survey.plates[plate]
+    }
+    axes = layout.axes.get(name) or layout.value_axes.get(name)
+    if axes is None and (term := reading.chain.terms.get(name)) and site.kind == "observed":
+        elements = term.family.shape
+        axes = layout.term_axes[name] if shape[: len(elements)] == elements else None
+    twin = name.removesuffix("_unobserved") + "_observed"  # from `obs_mask`
+    if axes is None and twin in shapes and shapes[twin].shape == shape:
+        return [dim.replace(twin, name) for dim in _dimension_names(reading, twin)]
+    if axes is not None:
+        names |= dict(zip(axes.series, layout.series_plates))
+    if (time := site.time_axis if axes is None else axes.time) is not None:
+        names[time] = "time" if shape[time] == len(reading.observed_rows) else f"{name}_time"
+    return [names.get(axis, f"{name}_dim_{axis}") for axis in range(len(shape))]
+
+
+def _without_masked(log_likelihood: Any, observations: Mapping[str, np.ndarray]) -> Any:
+    """`loo` would count a zero as an observation, and fail on a NaN. So a site with gaps lists what was seen."""
+    import xarray
+
+    variables = {}
+    for name, array in log_likelihood.items():
+        dims, data = array.dims[2:], observations[name]
+        is_seen = ~np.isnan(1.0 * data).all(tuple(range(len(dims), data.ndim)))
+        if not is_seen.all():
+            is_alone = len(log_likelihood) == 1
+            along = dims[0] if is_alone and len(dims) == 1 else f"{name}_seen"
+            array = array.isel({dim: xarray.Variable(along, at) for dim, at in zip(dims, np.nonzero(is_seen))})
+            array = array if is_alone else array.rename({dim: f"{name}_{dim}" for dim in dims})
+            array = array if along in array.coords else array.assign_coords({along: np.arange(is_seen.sum())})
+        variables[name] = array
+    return xarray.Dataset(variables, attrs=log_likelihood.attrs)
+
+
+def as_tree(datasets: Mapping[str, Any]) -> Any:
+    import arviz  # slow to import, as xarray is
+    import xarray
+
+    tree = xarray.DataTree.from_dict({name: data for name, data in datasets.items() if len(data)})
+    return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
+
+
+def build_tree(
+    subject: Subject, groups: Groups, statistics: Mapping[str, np.ndarray], labels: Labels, attrs: Mapping[str, Any]
+) -> Any:
+    """`groups` and `statistics` are (chain, draw, ...). A statistic has nothing more, or the series."""
+    import xarray
+
+    reading = subject.data.reading
+    for name in reading.roles:
+        if count := np.isnan(1.0 * (x := groups["posterior"][name])).any(tuple(range(2, x.ndim))).sum():
+            raise InferenceError.for_nan_draws(name, count)
+
+    def dataset(variables: Mapping[str, tuple[list[str], Any]]) -> Any:
+        data = xarray.Dataset(variables, attrs={"inference_library": "numpyro_vkf", **attrs})
+        return data.assign_coords({dim: labels.coords.get(str(dim), np.arange(n)) for dim, n in data.sizes.items()})
+
+    def of_sites(arrays: Mapping[str, Any], leading: list[str]) -> Any:
+        names = {name: [*leading, *(labels.dims.get(name) or _dimension_names(reading, name))] for name in arrays}
+        order = [name for name in reading.survey.sites if name in arrays]
+        return dataset({name: (names[name][: arrays[name].ndim], arrays[name]) for name in order})
+
+    datasets = {name: of_sites(arrays, _SAMPLE_DIMS) for name, arrays in groups.items()}
+    observations = reading.observations()
+    datasets["observed_data"] = of_sites(observations, [])
+    datasets["log_likelihood"] = _without_masked(datasets["log_likelihood"], observations)
+    by_series = [*_SAMPLE_DIMS, *reading.layout.series_plates]
+    datasets["sample_stats"] = dataset({name: (by_series[: x.ndim], x) for name, x in statistics.items()})
+    if unknown := labels.coords.keys() - {dim for data in datasets.values() for dim in data.sizes}:
+        known = sorted({str(dim) for data in datasets.values() for dim in data.sizes})
+        raise ValueError(f"`coords` labels {sorted(unknown)}, but the dimensions are {known}. `dims` renames them.")
+    return as_tree(datasets)

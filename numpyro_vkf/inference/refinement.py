@@ -1,0 +1,143 @@
+"""Tunes the Markov chains, and runs them until they have mixed."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+from scipy.special import ndtri
+
+from numpyro_vkf.errors import InferenceError
+from numpyro_vkf.inference.importance import BATCH, Latents
+from numpyro_vkf.inference.metropolis import QUARTER_TURN, Steps, Tuning, advance, first_states
+from numpyro_vkf.inference.posterior import Posterior
+from numpyro_vkf.inference.start import Start
+
+_WARM_UP_BATCHES = 4, 20  # the least and the most
+_ACCEPTANCE = Steps(0.35, 0.35, 0.75)
+_ORDER = Steps(1, 1, 2)  # of the error in a step's angle
+_AXIS_SHARES = 0.15, 0.4  # at first, and once the chains have mixed slowly
+_MOST_LEAPFROGS, _MOST_THINNING = 32, 16
+_WANTED_SHARE, _LEAST_SHARE = 0.25, 0.1  # of the draws that are effective, in the worst coordinate
+_WATCHED = 600  # coordinates of the series
+_STRAY = 0.01  # on new data, the chance that a series stays where the last globals left it
+
+
+class Mixing(NamedTuple):
+    r_hat: float
+    effective_draws: float
+
+
+def _rate(chances: np.ndarray, default: float) -> np.ndarray:
+    count = np.isfinite(chances).sum((0, 1))
+    return (np.nansum(chances, (0, 1)) + default) / (count + 1)
+
+
+def _retuned(tuning: Tuning, noise: np.ndarray, chances: Steps, keeps_globals: bool) -> Tuning:
+    """`noise` (chains, draws, p) is that of the globals, over the later half of the warm-up so far."""
+    rates = Steps(*map(_rate, chances, _ACCEPTANCE))
+    used = tuning.angles._replace(paths=np.minimum(tuning.angles.paths, QUARTER_TURN / tuning.leapfrogs))
+    # For a Gaussian error in the log ratio, the rate is 2 Φ(-sd / 2).
+    factors = (
+        (ndtri(aim / 2) / ndtri(rate / 2)) ** (1 / order) for rate, aim, order in zip(rates, _ACCEPTANCE, _ORDER)
+    )
+    angles = Steps(*(np.minimum(old * new.clip(0.25, 2), QUARTER_TURN) for old, new in zip(used, factors)))
+    leapfrogs = min(_MOST_LEAPFROGS, math.ceil(0.9 * QUARTER_TURN / angles.paths.min()))
+    tuning = tuning._replace(angles=angles, leapfrogs=leapfrogs)
+    if keeps_globals:
+        moved = min(rates.paths.min(), rates.heads.min() if np.isfinite(chances.heads).any() else 1.0)
+        sweeps = math.ceil(math.log(_STRAY) / math.log1p(-max(moved, 0.25))) if np.isfinite(chances.paths).any() else 1
+        return tuning._replace(sweeps=max(2, sweeps))
+    if not (size := noise.shape[-1]):
+        return tuning
+    # The guide's own centre and shape count for as much as a sample that could estimate them.
+    moves, noise = np.any(np.diff(noise, axis=1) != 0, -1).sum(), noise.reshape(-1, size)
+    moves *= np.sin(float(angles.globals_)) ** 2
+    mean, trust = noise.mean(0), moves / (moves + 10 * size)
+    is_off = np.abs(mean).max() > 1.5
+    covariance = trust * np.cov(noise.T).reshape(size, size) + (1 - trust) * np.eye(size)
+    root = np.linalg.cholesky(covariance)
+    return tuning._replace(centre=mean * (1.0 if is_off else trust), root=root, inverse_root=np.linalg.inv(root))
+
+
+def _watched(latents: Latents) -> np.ndarray:
+    """(chains, draws, coordinates): every global, and an even sample of the rest that begins with each series' head."""
+    heads, rows = np.concatenate([latents.coefficients, latents.path[:, :, 0]], -1), latents.path[:, :, 1:]
+    flat = (x.reshape(*x.shape[:2], -1) for x in (heads, rows))
+    some = (x[..., np.random.default_rng(0).permutation(x.shape[-1])[: _WATCHED // 2]] for x in flat)
+    return np.concatenate([latents.vector, *some], -1)
+
+
+def _mixing(watched: np.ndarray) -> Mixing:
+    from scipy.stats import rankdata  # slow to import
+
+    moving = watched[..., np.ptp(watched, (0, 1)) > 1e-5 * np.abs(watched).max((0, 1))].astype(float)
+    if not (moving.size and np.isfinite(watched).all()):
+        return Mixing(np.inf, 0.0)
+    ranks = rankdata(moving.reshape(-1, moving.shape[-1]), axis=0)  # as ArviZ does
+    moving = ndtri(ranks / (len(ranks) + 1)).reshape(moving.shape)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        draws = effective_sample_size(moving)
+        # Draws that alternate about their mean can give a negative estimate.
+        return Mixing(split_gelman_rubin(moving).max(), np.where(draws < 0, np.inf, draws).min())
+
+
+def run_chains(
+    posterior: Posterior,
+    start: Start,
+    key: Array,
+    shape: tuple[int, int],
+    keeps_globals: bool,
+    keep: Callable[[Latents, Array], Any],
+    progress: Callable[[Iterable], Iterable],
+) -> tuple[Any, Mixing]:
+    """What `keep` makes of (chains, draws) draws. They are thinned as much as it takes, and raise if none is enough."""
+    (chains, draws), (size, series) = shape, (posterior.centre.size, posterior.chain.shape[1])
+    turns = np.full(series, QUARTER_TURN)
+    tuning = Tuning(
+        Steps(np.array(1.0), turns, turns), 1, 1, _AXIS_SHARES[0], np.zeros(size), np.eye(size), np.eye(size)
+    )
+    states = first_states(posterior, start, jax.random.split(key, chains))
+
+    def next_batch() -> tuple[Latents, np.ndarray, Steps]:
+        nonlocal states, key
+        key, own = jax.random.split(key)
+        states, found = advance(posterior, start, states, tuning, jax.random.split(own, chains), keeps_globals)
+        return jax.device_get(found)
+
+    history = []
+    for done in progress(range(1, _WARM_UP_BATCHES[1] + 1)):
+        _, noise, chances = next_batch()
+        history.append(noise)
+        before, tuning = tuning, _retuned(tuning, np.concatenate(history[done // 2 :], 1), chances, keeps_globals)
+        is_moving = np.abs(tuning.centre - before.centre).max(initial=0) > 0.5
+        is_shrinking = any(np.any(new < 0.5 * old) for new, old in zip(tuning.angles, before.angles))
+        if done >= _WARM_UP_BATCHES[0] and not (is_moving or is_shrinking):
+            break
+
+    def sample() -> Any:
+        batches = []
+        for _ in progress(range(math.ceil(draws / BATCH))):
+            latents = next_batch()[0]
+            batches.append((_watched(latents), jax.device_get(keep(latents, jax.random.fold_in(key, 0)))))
+        return jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, :draws], *batches)
+
+    largest_r_hat = 1 + max(0.01, 10 / draws)  # short chains cannot show more
+    found, thinning = sample(), 1
+    while True:
+        mixing = _mixing(found[0])
+        share = mixing.effective_draws / (chains * draws) if mixing.r_hat <= largest_r_hat else 0.0
+        if share >= _WANTED_SHARE or (thinning == _MOST_THINNING and share >= _LEAST_SHARE):
+            return found[1], mixing
+        if thinning == _MOST_THINNING:
+            raise InferenceError(
+                f"The chains did not mix in {thinning * draws} sweeps each: R-hat is {mixing.r_hat:.2f}, with "
+                f"{mixing.effective_draws:.0f} effective draws. The guide is too far from the posterior to serve as "
+                "coordinates. Train it for longer and see what `check` says; failing that, use NUTS."
+            )
+        tuning = tuning._replace(axis_share=_AXIS_SHARES[1])
+        found = jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, 1::2], found, sample())
+        thinning, tuning = 2 * thinning, tuning._replace(sweeps=2 * tuning.sweeps)

@@ -1,0 +1,71 @@
+import arviz as az
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import plate, sample
+
+from numpyro_vkf import AutoVKF, InferenceError, compare, refine
+from numpyro_vkf.inference import refinement
+from tests.diagnostics.models import COUNTS, Y, counts, exact_level, fitted_level, untrained_counts
+from tests.helpers import KEY, fit, noisy_walk, nuts_moments, untrained
+
+pytestmark = pytest.mark.xdist_group("diagnostics")
+
+
+def assert_matches(tree, reference, sites, mean=0.07, sd=0.06):
+    for site in sites:
+        row = compare(tree, tuple(reference[site]), sites=site).loc[site]
+        assert row["mean_error"] < mean and abs(row["sd_ratio"] - 1) < sd, row
+
+
+def test_globals_are_exact_even_from_a_guide_that_is_far_off():
+    guide, params = fitted_level()
+    off = params | {"auto_loc": params["auto_loc"] + 1.5, "auto_scale_tril": 0.4 * params["auto_scale_tril"]}
+    tree = refine(guide, KEY, off, num_draws=2000)
+    assert tree["posterior"]["z"].shape == tree["log_likelihood"]["y"].shape == (4, 2000, 40)
+    assert_matches(tree, {"step_sd": exact_level(Y)[1:]}, ["step_sd"], mean=0.05, sd=0.05)
+    summary = az.summary(tree, round_to=4)
+    assert summary["r_hat"].astype(float).max() < 1.01 and summary["ess_bulk"].astype(float).min() > 1500
+
+
+def test_sparse_counts_match_nuts():
+    guide, params = untrained_counts()
+    reference = nuts_moments(counts, COUNTS, draws=10_000, target_accept_prob=0.9)
+    assert_matches(refine(guide, KEY, params, num_draws=2000), reference, ["step_sd", "start", "z"], 0.05, 0.04)
+
+
+def test_on_new_data_the_globals_keep_their_training_posterior():
+    guide, params = untrained_counts()
+    tight, new = params | {"auto_scale_tril": 1e-3 * params["auto_scale_tril"]}, COUNTS[::-1] // 3
+    tree = refine(guide, KEY, tight, model_args=(new,))
+    assert float(np.log(tree["posterior"]["step_sd"]).std()) == pytest.approx(tight["auto_scale_tril"].item(), 0.05)
+    given = numpyro.handlers.condition(counts, {"step_sd": jnp.exp(params["auto_loc"][0])})
+    assert_matches(tree, nuts_moments(given, new, draws=10_000), ["start", "z"], 0.05, 0.03)
+
+
+def test_per_series_scales_with_heavy_tails_match_nuts():
+    def model(y):
+        with plate("series", y.shape[1]):
+            scale = sample("scale", dist.HalfNormal(0.5))
+            walk = sample("walk", dist.GaussianRandomWalk(1.0, len(y)))
+        sample("y", dist.Laplace(numpyro.deterministic("z", scale * walk.T), 0.7), obs=y)
+
+    y, guide = noisy_walk((12, 3), 0.4, 0.9), AutoVKF(model)
+    tree = refine(guide, KEY, untrained(guide), model_args=(y,))
+    assert_matches(tree, nuts_moments(model, y, draws=10_000, target_accept_prob=0.9), ["scale", "z"])
+
+
+def test_chains_that_do_not_mix_raise(monkeypatch):
+    guide, params = fit(fitted_level()[0].model, Y)
+    monkeypatch.setattr(refinement, "_retuned", lambda tuning, *_: tuning)
+    with pytest.raises(InferenceError, match="did not mix.*R-hat"):
+        refine(
+            guide,
+            KEY,
+            params | {"auto_loc": params["auto_loc"] + 2, "auto_scale_tril": jnp.eye(1) / 1e3},
+            num_draws=100,
+        )
+    with pytest.raises(ValueError, match="4 chains"):
+        refine(guide, KEY, params, num_chains=1)
