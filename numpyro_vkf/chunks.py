@@ -10,8 +10,8 @@ from jax import Array
 from tqdm.auto import tqdm
 
 from numpyro_vkf.chain import Chain
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.datasets import DataSets
-from numpyro_vkf.eager import jit_once
 from numpyro_vkf.reading.arguments import MODEL_COMPLAINTS, ArgumentAxes, Arguments, guess_axes
 from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.program import Program

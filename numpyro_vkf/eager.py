@@ -2,15 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import jax
-import numpy as np
-
-_SMALL = 100_000  # numbers in the arguments
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_concrete(tree: Any) -> bool:
@@ -34,18 +28,3 @@ def require(check: Callable[[Any], None], measured: Any) -> None:
         check(jax.device_get(measured))
     else:
         jax.debug.callback(lambda values: check(jax.device_get(values)), measured)
-
-
-def jit_once(function: Function) -> Function:
-    """`jax.jit` for code that runs a few times: on small data, optimising it would cost more than it saves."""
-    nested = jax.jit(function)
-    quick = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
-
-    @wraps(function)
-    def call(*args: Any) -> Any:
-        if not is_concrete(args):
-            return nested(*args)  # JAX takes compiler options only at the top level
-        with jax.core.eval_context():
-            return (quick if sum(map(np.size, jax.tree.leaves(args))) < _SMALL else nested)(*args)
-
-    return cast(Function, call)

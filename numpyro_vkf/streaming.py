@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.datasets import DataSets
-from numpyro_vkf.eager import is_concrete, is_spread, jit_once, require
+from numpyro_vkf.eager import is_concrete, is_spread, require
 from numpyro_vkf.encoders.base import Encoder
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.filtering import Filtered, FilterState, Report, Strain, filter_chain, signature

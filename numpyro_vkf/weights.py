@@ -14,6 +14,8 @@ from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform, biject_to
 
+from numpyro_vkf.eager import is_concrete, is_spread
+
 
 class Weight(NamedTuple):
     value: Any
@@ -27,6 +29,8 @@ class _Whitening(Transform):
         self.rule, self.arrays = rule, arrays
 
     def __call__(self, steps: Array) -> Array:
+        if is_concrete((steps, self.arrays)) and not is_spread(steps):  # on the host, there is nothing to compile
+            return jax.device_put(self.rule(np.asarray(steps), *map(np.asarray, self.arrays)))
         return self.rule(steps, *self.arrays)
 
     def _inverse(self, value: Array) -> Array:
@@ -56,22 +60,23 @@ def _weight(rule: Callable[..., Array], *arrays: Any) -> Weight:
     return Weight(floats[0], _Whitened(_Whitening(rule, floats)))
 
 
-@jax.jit
-def _scaled(steps: Array, origin: Array, step: Array) -> Array:
+def _matmul(a: Any, b: Any) -> Any:
+    return jnp.matmul(a, b, precision="highest") if isinstance(a, Array) or isinstance(b, Array) else a @ b
+
+
+def _scaled(steps: Any, origin: Any, step: Any) -> Any:
     return origin + step * steps
 
 
-@jax.jit
-def _mixed(steps: Array, origin: Array, left: Array, right: Array) -> Array:
-    moved = jnp.matmul(left, steps.reshape(len(steps), -1), precision="highest")
-    return origin + jnp.matmul(moved, right, precision="highest").reshape(steps.shape)
+def _mixed(steps: Any, origin: Any, left: Any, right: Any) -> Any:
+    return origin + _matmul(_matmul(left, steps.reshape(len(steps), -1)), right).reshape(steps.shape)
 
 
-@jax.jit
-def _triangular(steps: Array, origin: Array, step: Array) -> Array:
+def _triangular(steps: Any, origin: Any, step: Any) -> Any:
+    diagonal = steps.__array_namespace__().exp(step * steps.diagonal())
     # A row has up to `len` entries, and their jitter adds up.
-    factor = jnp.tril(step * steps, -1) / len(steps) ** 0.5 + jnp.diag(jnp.exp(step * jnp.diag(steps)))
-    return jnp.matmul(origin, factor, precision="highest")
+    below = np.tri(len(steps), k=-1, dtype=steps.dtype) / len(steps) ** 0.5
+    return _matmul(origin, below * step * steps + np.eye(len(steps), dtype=steps.dtype) * diagonal)
 
 
 def scaled(value: Any, step: float) -> Weight:

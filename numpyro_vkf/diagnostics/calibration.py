@@ -3,7 +3,6 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from numpyro.distributions.transforms import biject_to
 
 from numpyro_vkf.answers import checked_start
 from numpyro_vkf.chunks import with_progress
+from numpyro_vkf.compiling import jit_for
 from numpyro_vkf.datasets import DataSet, DataSets
 from numpyro_vkf.diagnostics.trees import as_tree
 from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning
@@ -35,7 +35,7 @@ _MOST_REFUSED = 0.5
 _OPTIMISER = optax.adam(0.01)
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@jit_for(1e5, static_argnums=[4, 5])
 def _train(
     posterior: Any, start: Start, steps_and_transforms: tuple, key: Array, learned: Callable, optimiser: Any, count: int
 ) -> Posterior:
@@ -57,7 +57,7 @@ def _train(
     return at(lax.fori_loop(0, count, update, (steps, optimiser.init(steps)))[0])
 
 
-@partial(jax.jit, static_argnums=4)
+@jit_for(1e4, static_argnums=[4])
 def _quantities(posterior: Any, start: Start, truth: dict[str, Array], key: Array, ranks: tuple) -> dict[str, Array]:
     """Each latent site and the log likelihood: first at the truth, and then at each draw."""
     chain, before_path = posterior.chain, conditioner(posterior, start)

@@ -1,13 +1,13 @@
 """Draws in ArviZ's layout, with every axis named by what it is."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
+from numpyro_vkf.compiling import jit_for
 from numpyro_vkf.diagnostics.subject import Subject
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.inference.importance import Latents
@@ -27,7 +27,7 @@ class Labels(NamedTuple):
     dims: Mapping[str, Sequence[str]]
 
 
-@partial(jax.jit, static_argnums=4)
+@jit_for(30, static_argnums=[4])
 def _groups(posterior: Any, replicate: Program | None, latents: Latents, key: Array, ranks: tuple) -> Groups:
     def one(latents_and_key: tuple[Latents, Array]) -> Groups:
         (vector, coefficients, path), key = latents_and_key

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_vkf.chain import Globals, is_linear_gaussian
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_for, jit_once
 from numpyro_vkf.gaussian.fitting import Gaussians, fit_gaussians
 from numpyro_vkf.gaussian.linalg import squared_norm, vecmat
 from numpyro_vkf.gaussian.smoother import smooth
@@ -44,7 +44,7 @@ def between_points(references: Reference) -> Reference:
     return jax.tree.map(lambda x: x.mean(0), references)
 
 
-@jax.jit
+@jit_once
 def fit_prior(target: Target) -> Gaussians:
     """The best Gaussian for each series' prior."""
 
@@ -78,7 +78,7 @@ def _at_point(target: Target, reference: Reference, values: Array, effort: Effor
     return reference, each, slopes
 
 
-@jax.jit
+@jit_for(10_000)
 def fit_coefficients(target: Target, start: Gaussians, references: Reference, effort: Effort) -> Fit:
     """`start` and `references` may have been found under other globals."""
     inner = Effort(25, jnp.maximum(0.3 * effort.tolerance, 0.02))
@@ -96,7 +96,7 @@ def fit_coefficients(target: Target, start: Gaussians, references: Reference, ef
     return Fit(found, references, log_evidence, slope)
 
 
-@jax.jit
+@jit_once
 def score_profile(target: Target, found: Gaussians, reference: Reference) -> Array:
     """What the Gaussian misses: the score less its own, in sds, along each axis. (nodes, series, q)."""
     size = found.mean.shape[-1]

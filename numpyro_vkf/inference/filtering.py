@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_vkf.chain import Chain, Globals
+from numpyro_vkf.compiling import jit_for
 from numpyro_vkf.gaussian.mixture import Mixture
 from numpyro_vkf.gaussian.points import sobol_points
 from numpyro_vkf.inference.bank import Bank, Beliefs, coarseness, new_bank, run_group, shared_guess
@@ -86,7 +87,7 @@ def signature(posterior: Posterior) -> Array:
     return jnp.array([np.uint32(zlib.crc32(posterior.chain.slot_names.encode())), checksum], jnp.uint32)
 
 
-@partial(jax.jit, static_argnums=2)
+@jit_for(2000, static_argnums=[2])
 def filter_chain(
     posterior: Posterior, state: FilterState | None, report: Report, smoothed: Array | None = None
 ) -> tuple[Filtered, Strain]:

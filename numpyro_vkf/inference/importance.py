@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_vkf.chain import is_linear_gaussian
+from numpyro_vkf.compiling import jit_for
 from numpyro_vkf.inference.posterior import (
     Given,
     Noise,
@@ -71,7 +72,7 @@ def is_exact_given_globals(posterior: Posterior) -> bool:
     return is_linear_gaussian(posterior.chain) and posterior.inputs is None and not posterior.chain.coefficients
 
 
-@jax.jit
+@jit_for(2000)
 def weighted_batch(posterior: Posterior, start: Start, key: Array) -> tuple[Latents, LogWeights]:
     """`BATCH` independent draws.
 

@@ -1,11 +1,10 @@
 """The observed terms alone, for an encoder that stands in for them."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from numpyro_vkf.chain import Chain, Term
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.encoders.base import Observed
 from numpyro_vkf.gaussian.filter import Pairs
 from numpyro_vkf.gaussian.linalg import matmul
@@ -18,7 +17,7 @@ def _observed(target: Target) -> dict[str, Term]:
     return {name: term for name, term in target.chain.terms.items() if not term.family.is_latent}
 
 
-@jax.jit
+@jit_once
 def find_observed(target: Target) -> Observed:
     path = target.chain.prior_path(target.globals_) + 0.01  # slopes are often zero at the prior's centre
     expansion = expand(target, path, first_spreads(target, path))

@@ -11,7 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from numpyro_vkf.chain import Chain, Globals, has_one_mode, is_linear_gaussian
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_often, jit_once
 from numpyro_vkf.gaussian.smoother import smooth
 from numpyro_vkf.inference.expansion import Target, expand
 from numpyro_vkf.inference.newton import Effort, Reference, settle
@@ -20,7 +20,7 @@ from numpyro_vkf.inference.start import Start, find_start
 _EFFORT = Effort(50, 0.01)
 
 
-@jax.jit
+@jit_often
 def _log_marginal(chain: Chain, globals_: Globals, reference: Reference) -> tuple[Array, Any]:
     """The log joint density of the globals and the data, with the path's best Gaussian integrated out."""
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_vkf.compiling import jit_for, jit_once
 from numpyro_vkf.gaussian.linalg import matvec
 from numpyro_vkf.inference.globals import GlobalPosterior
 from numpyro_vkf.inference.importance import (
@@ -193,7 +194,7 @@ def _redraw_paths(posterior: Posterior, state: State, key: Array) -> State:
     return state._replace(noise=noise, path=series_log_weights(posterior, state.shared, state.given, noise.path)[1])
 
 
-@jax.jit
+@jit_once
 def first_states(posterior: Posterior, start: Start, keys: Array) -> State:
     """One for each chain. With globals they are blank, and each chain takes the first sound proposal."""
 
@@ -207,7 +208,7 @@ def first_states(posterior: Posterior, start: Start, keys: Array) -> State:
     return jax.vmap(first)(keys)
 
 
-@partial(jax.jit, static_argnums=5)
+@jit_for(5000, static_argnums=[5])
 def advance(
     posterior: Posterior, start: Start, states: State, tuning: Tuning, keys: Array, keeps_globals: bool
 ) -> tuple[State, tuple[Latents, Array, Steps]]:

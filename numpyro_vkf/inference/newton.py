@@ -5,11 +5,11 @@ Each iteration fits every term over its current spread, smooths, and moves both 
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_vkf.chain import is_linear_gaussian
+from numpyro_vkf.compiling import jit_often
 from numpyro_vkf.gaussian.linalg import matvec, squared_norm
 from numpyro_vkf.gaussian.smoother import Policy, pair_roots, roll_out, smooth
 from numpyro_vkf.inference.expansion import Expansion, Spreads, Target, expand, next_spreads, squared_sds
@@ -45,7 +45,7 @@ def unsettled(target: Target, path: Array, spreads: Spreads, gain: Array | None 
     return Reference(path, spreads, gain, jnp.zeros((*path.shape, size)), jnp.zeros(series), jnp.zeros(series))
 
 
-@jax.jit
+@jit_often
 def settle(target: Target, start: Reference, effort: Effort) -> Reference:
     """Iterate from `start`, which may have been found under other globals."""
     # Other globals give other states for the same latent values: steer back to the old ones.

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,8 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from numpyro_vkf.chain import Chain, Globals
-from numpyro_vkf.eager import jit_once, require
+from numpyro_vkf.compiling import jit_for, jit_once
+from numpyro_vkf.eager import require
 from numpyro_vkf.encoders.base import Encoder, Observed, Weights
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Regression
@@ -37,7 +37,7 @@ class Learned(NamedTuple):
     encoder: Weights
 
 
-@partial(jax.jit, static_argnums=1)
+@jit_for(1, static_argnums=[1])
 def _unravel(vector: Array, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Globals:
     return ravel_pytree({name: jnp.zeros(shape) for name, shape in shapes})[1](vector)
 
@@ -119,15 +119,16 @@ def _own_key(posterior: Posterior, key: Array) -> Array:
     return jax.random.fold_in(key, posterior.first_series)
 
 
-@jax.jit
+@jit_once
 def standard_noise(posterior: Posterior, key: Array, sign: Any = 1.0) -> Noise:
     (steps, series, size), count = posterior.chain.shape, posterior.chain.coefficients
     own = sign * jax.random.normal(_own_key(posterior, key), (series, count + steps * size))
     for_globals = sign * jax.random.normal(key, posterior.centre.shape) if posterior.centre.size else posterior.centre
-    return Noise(for_globals, own[:, :count], own[:, count:].reshape(series, steps, size).swapaxes(0, 1))
+    noise = Noise(for_globals, own[:, :count], own[:, count:].reshape(series, steps, size).swapaxes(0, 1))
+    return lax.optimization_barrier(noise)  # or each use would be compiled with its own copy of the sampler
 
 
-@jax.jit
+@jit_once
 def _draw_vector(posterior: Posterior, noise: Array) -> tuple[Array, Array, Regression | None]:
     globals_ = posterior.learned.globals_
     vector, log_density = (posterior.centre, jnp.zeros(())) if globals_ is None else globals_.draw(noise)
@@ -141,7 +142,7 @@ def draw_globals(posterior: Posterior, start: Start, noise: Array) -> Shared:
     return Shared(vector, log_density, extra, start)
 
 
-@jax.jit
+@jit_once
 def draw_coefficients(posterior: Posterior, start: Start, noise: Array) -> tuple[Array, Array]:
     """Their values (series, q), and each series' log density."""
     if start.coefficients is None or start.scores is None:
@@ -152,7 +153,7 @@ def draw_coefficients(posterior: Posterior, start: Start, noise: Array) -> tuple
     return start.coefficients.at(shaped), log_density.sum(-1)
 
 
-@jax.jit
+@jit_once
 def _condition(posterior: Posterior, target: Target, reference: Reference) -> tuple[Conditional, NoiseShape | None]:
     conditional = condition(target, reference)
     misfit = conditional.misfit
@@ -175,7 +176,7 @@ def path_given(posterior: Posterior, shared: Shared, given: Given, noise: Array)
     return drawn._replace(log_density=given.log_density + drawn.log_density)
 
 
-@jax.jit
+@jit_once
 def _finish(posterior: Posterior, shared: Shared, given: Given, noise: Array, key: Array) -> tuple[dict, Array]:
     chain, globals_, _ = posterior.target_with(shared.vector, shared.extra, given.coefficients)
     path, log_density, _ = path_given(posterior, shared, given, noise)
@@ -213,7 +214,7 @@ def map_in_chunks(function: Any, inputs: Any, chunk: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(index.size, *x.shape[2:])[:count], results)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@jit_for(lambda posterior, start, key, count, mirrored: count / 2, static_argnums=[3, 4])
 def _draw_many(posterior: Posterior, start: Start, key: Array, count: int, mirrored: bool) -> dict[str, Array]:
     index = jnp.arange(count)
     keys = jax.random.split(key, count)[index // 2 if mirrored else index]

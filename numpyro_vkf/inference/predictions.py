@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_vkf.compiling import jit_for
 from numpyro_vkf.gaussian.filter import Pairs
 from numpyro_vkf.gaussian.linalg import matvec
 from numpyro_vkf.inference.expansion import Target, linearise
@@ -34,7 +35,7 @@ def _predict(target: Target, pairs: Pairs, key: Array) -> dict[str, Array]:
     return _redraw(target, path, key, False)
 
 
-@jax.jit
+@jit_for(200)
 def prediction_ranks(posterior: Posterior, start: Start, key: Array) -> dict[str, Array]:
     """By observed site, (*elements, *event): uniform on (0, 1) if the predictions are calibrated. NaN where masked."""
     posterior, (key, tie_key) = posterior.for_filter(), jax.random.split(key)

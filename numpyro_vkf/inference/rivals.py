@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.chain import has_one_mode
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.inference.expansion import Target, squared_sds
 from numpyro_vkf.inference.newton import FROM_SCRATCH, Reference, settle
 from numpyro_vkf.inference.posterior import Posterior

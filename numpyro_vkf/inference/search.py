@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_vkf.chain import has_one_mode, is_curved
-from numpyro_vkf.eager import is_concrete, jit_once
+from numpyro_vkf.compiling import jit_often, jit_once
+from numpyro_vkf.eager import is_concrete
 from numpyro_vkf.gaussian.factors import Regression
 from numpyro_vkf.gaussian.linalg import invert_upper, matvec
 from numpyro_vkf.gaussian.points import normal_points
@@ -48,7 +49,7 @@ def _pins(target: Target, prior: Reference) -> Regression:
     return Regression(rows[:, None], matvec(rows, centres)[:, None])
 
 
-@jax.jit
+@jit_often
 def _filter_start(target: Target, prior: Reference, pin: Regression) -> Reference:
     """The smoother that goes with a filter: it follows the data where a search from the prior would be trapped."""
     later_steps = len(prior.path) - 1

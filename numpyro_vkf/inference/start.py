@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_vkf.chain import has_one_mode
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.gaussian.fitting import Gaussians
 from numpyro_vkf.inference.coefficients import (
     Fit,

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.chain import Chain, is_curved
-from numpyro_vkf.eager import jit_once, require
+from numpyro_vkf.compiling import jit_once
+from numpyro_vkf.eager import require
 from numpyro_vkf.errors import InferenceError, NotConvergedError, SeveralModesError
 from numpyro_vkf.gaussian.factors import multiply
 from numpyro_vkf.gaussian.linalg import matmul, matvec, squared_norm

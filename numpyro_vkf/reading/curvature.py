@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_vkf.chain import Globals
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.grid import Block
 from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.program import affine_outputs

@@ -11,7 +11,8 @@ from jax import Array
 from jax.experimental import checkify
 
 from numpyro_vkf.chain import is_linear_gaussian
-from numpyro_vkf.eager import is_concrete, jit_once
+from numpyro_vkf.compiling import jit_once
+from numpyro_vkf.eager import is_concrete
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.grid import Block
 from numpyro_vkf.reading.arguments import Arguments, Features

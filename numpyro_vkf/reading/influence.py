@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.reading.densities import Coordinates
 from numpyro_vkf.reading.program import Program
 from numpyro_vkf.reading.sites import Outputs

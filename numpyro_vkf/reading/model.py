@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.chain import StepSite, Term
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.grid import Block, Scatter
 from numpyro_vkf.reading import refusals

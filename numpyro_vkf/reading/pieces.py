@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.chain import Chain, Globals
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.grid import Block
 from numpyro_vkf.reading.arguments import (

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.reading.arguments import MODEL_COMPLAINTS, Arguments, distant, nearby, vary
 from numpyro_vkf.reading.labels import MAX_LAG

@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from numpyro_vkf.chain import Globals
-from numpyro_vkf.eager import jit_once
+from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.grid import Axes, Block
 from numpyro_vkf.reading.densities import log_density

@@ -1,0 +1,25 @@
+"""Times rivals in turns, so that a busy machine slows them alike."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def race(jobs: dict[str, Callable[[], Any]], rounds: int = 5, repeats: int = 1) -> tuple[dict, dict[str, float]]:
+    """Each job's result, from a first call that is not timed, and its median seconds for a call."""
+    results, times = {name: jax.block_until_ready(job()) for name, job in jobs.items()}, {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            for _ in range(repeats):
+                jax.block_until_ready(job())
+            times[name].append((time.perf_counter() - start) / repeats)
+    return results, {name: float(np.median(seconds)) for name, seconds in times.items()}
+
+
+def rms_error(mean: Any, exact: Any) -> float:
+    """In the exact sds."""
+    return float(np.sqrt(np.mean(((np.reshape(mean, exact.mean.shape) - exact.mean) / exact.sd) ** 2)))

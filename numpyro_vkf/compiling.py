@@ -1,0 +1,45 @@
+"""`jax.jit`, with no more optimisation than the work will repay. On small problems, compiling is most of the time."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from importlib.metadata import version
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+
+from numpyro_vkf.eager import is_concrete
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SMALL_WORK = 3e6  # numbers in the arguments, times the runs
+
+# JAX 0.10 still has an older code generator for the CPU, which takes half as long.
+_ALWAYS = {"xla_cpu_use_fusion_emitters": False} if version("jaxlib").startswith("0.10.") else {}
+
+
+def jit_for(runs: float | Callable[..., float], static_argnums: Sequence[int] = ()) -> Callable[[Function], Function]:
+    """For a function that does its arguments' worth of work about `runs` times. `runs` may be a function of them."""
+
+    def decorate(function: Function) -> Function:
+        nested, thorough, quick = (
+            jax.jit(function, static_argnums=static_argnums, compiler_options=options)
+            for options in (None, _ALWAYS, _ALWAYS | {"xla_backend_optimization_level": 0})
+        )
+
+        @wraps(function)
+        def call(*args: Any) -> Any:
+            leaves = jax.tree.leaves([arg for index, arg in enumerate(args) if index not in static_argnums])
+            if not is_concrete(leaves):
+                return nested(*args)  # JAX takes compiler options only at the top level
+            work = sum(map(np.size, leaves)) * (runs(*args) if callable(runs) else runs)
+            with jax.core.eval_context():
+                return (quick if work < _SMALL_WORK and jax.default_backend() == "cpu" else thorough)(*args)
+
+        return cast(Function, call)
+
+    return decorate
+
+
+jit_once = jit_for(30)
+jit_often = jit_for(600)
