@@ -129,4 +129,6 @@ class Answers(NamedTuple):
             require(raise_for_strain, strain)
             return filtered
 
-        return self._by_chunk(job, arguments, _FILTERED_AT_ONCE, axes_of=series_axes)
+        roles = set(self.data_sets.roles.values())
+        is_one_filter = bool(roles) and roles <= {"path", "initial"}  # where others need a bank of 64 or more
+        return self._by_chunk(job, arguments, _FILTERED_AT_ONCE * (8 if is_one_filter else 1), axes_of=series_axes)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.gaussian.linalg import matmul, semidefinite_root, triangularise
+from numpyro_vkf.gaussian.linalg import matmul, semidefinite_root, total, triangularise
 
 
 class Axes(NamedTuple):
@@ -69,7 +69,7 @@ class Block:
 
     def total(self, x: Array) -> Array:
         """The sum over each cell's elements: (*shape, ...) -> (steps, series, ...)."""
-        return self.pad(self.pack(x).sum(2))
+        return self.pad(total(self.pack(x), 2))
 
     def rows(self, rows: Array) -> Array:
         """At most d rows per cell with the same RᵀR as its elements' rows: (*shape, k, d) -> (steps, series, r, d)."""

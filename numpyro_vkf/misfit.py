@@ -19,7 +19,7 @@ class Misfit(NamedTuple):
     @property
     def size(self) -> Array:
         """How far from quadratic the slot's terms are: (time, series, m). Zero where they are linear-Gaussian."""
-        return jnp.sqrt(jnp.sum(self.features[..., jnp.array([1, 5, 8])] ** 2, -1))
+        return jnp.sqrt(sum(self.features[..., index] ** 2 for index in (1, 5, 8)))
 
 
 class NoiseShape(NamedTuple):
@@ -30,8 +30,10 @@ class NoiseShape(NamedTuple):
     def apply(self, noise: Array, lean: Array) -> tuple[Array, Array]:
         """The reshaped noise and its log slope."""
         lean = 3 * jnp.tanh(lean / 3)
-        basis = jnp.stack([jnp.ones_like(lean), lean, (lean**2 - 0.85) / 2], -1)
-        shift, log_scale, skew, tail = jnp.moveaxis(jnp.sum(self.coefficients * basis[..., None, :], -1), -1, 0)
+        shift, log_scale, skew, tail = (
+            row[..., 0] + row[..., 1] * lean + row[..., 2] * (lean**2 - 0.85) / 2
+            for row in jnp.moveaxis(self.coefficients, -2, 0)
+        )
         left, right = 1.5 * jnp.tanh(tail - skew), 1.5 * jnp.tanh(tail + skew)
         # These terms keep the mean and the variance to first order, so each coefficient does one thing.
         shift, log_scale = shift - 0.2 * (right - left), jnp.tanh(log_scale) - 0.22 * (left + right)

@@ -5,6 +5,7 @@ d = n + m. Step 0 has no previous state: all d of its slots are free, and they s
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -41,6 +42,13 @@ class Regression(NamedTuple):
         return Factors(-0.5 * squared_norm(residual), vecmat(residual, self.rows), self.rows)
 
 
-def multiply(parts: list[Factors]) -> Factors:
+def multiply(parts: Sequence[Factors]) -> Factors:
     levels, gradients, rows = zip(*parts)
     return Factors(sum(levels[1:], levels[0]), sum(gradients[1:], gradients[0]), jnp.concatenate(rows, -2))
+
+
+def overlay(one: Factors, other: Factors) -> Factors:
+    """`multiply` for factors that are never both nonzero at a step, and so can share their rows."""
+    count = max(one.rows.shape[-2], other.rows.shape[-2])
+    rows = [jnp.pad(x.rows, ((0, 0), (0, 0), (0, count - x.rows.shape[-2]), (0, 0))) for x in (one, other)]
+    return Factors(one.level + other.level, one.gradient + other.gradient, rows[0] + rows[1])

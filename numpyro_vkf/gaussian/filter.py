@@ -4,10 +4,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Factors, Transition
-from numpyro_vkf.gaussian.linalg import invert_upper, log_diagonal, matmul, matvec, squared_norm, triangularise, vecmat
+from numpyro_vkf.gaussian.linalg import (
+    invert_upper,
+    joint_root,
+    log_diagonal,
+    matmul,
+    matvec,
+    squared_norm,
+    total,
+    triangularise,
+    vecmat,
+)
+from numpyro_vkf.gaussian.parallel import Span, cumulative, either, join_spans, spans
 
 
 class Belief(NamedTuple):
@@ -45,21 +57,21 @@ def absorb(belief: Belief, factors: Factors) -> Pairs:
     (mean, root), (level, gradient, rows) = belief, factors
     states, size = mean.shape[-1], rows.shape[-1]
     before = jnp.pad(mean, ((0, 0), (0, size - states)))
-    basis = jnp.broadcast_to(jnp.eye(size), (len(mean), size, size)).at[:, :states, :states].set(root)
+    basis = jnp.pad(root, ((0, 0), (0, size - states), (0, size - states))) + np.diag(np.arange(size) >= states)
     prior = jnp.broadcast_to(jnp.eye(states, size + 1), (len(mean), states, size + 1))
     data = jnp.concatenate([matmul(rows, basis), -matvec(rows, before)[..., None]], -1)
     upper = triangularise(jnp.concatenate([data, prior], -2), size)
     inverse = invert_upper(upper[:, :size, :size])
     root = matmul(basis, inverse)
     pull, target = vecmat(gradient, root), upper[:, :size, size]
-    level = level + jnp.sum(gradient * before, -1) + jnp.sum(pull * (target + 0.5 * pull), -1)
-    level = level - 0.5 * squared_norm(upper[:, size:, size]) + log_diagonal(inverse).sum(-1)
+    level = level + total(gradient * before + pull * (target + 0.5 * pull))
+    level = level - 0.5 * squared_norm(upper[:, size:, size]) + total(log_diagonal(inverse))
     return Pairs(before + matvec(root, target + pull), root, level + (size - states) * HALF_LOG_TWO_PI)
 
 
 def hand_on(pair: Pairs, transition: Transition) -> Belief:
     matrix, defect = transition
-    return Belief(matvec(matrix, pair.mean) + defect, triangularise(matmul(matrix, pair.root).mT).mT)
+    return Belief(matvec(matrix, pair.mean) + defect, joint_root(matmul(matrix, pair.root)))
 
 
 def filter_pairs(
@@ -71,11 +83,23 @@ def filter_pairs(
         pair = absorb(belief, step[0])
         return hand_on(tilted(pair, step[2]), step[1]), pair
 
-    steps, (_, series, size) = (factors, transition, tilt), factors.gradient.shape
+    steps, (length, series, size) = (factors, transition, tilt), factors.gradient.shape
     if resume is None:
         no_state = Belief(jnp.zeros((series, 0)), jnp.zeros((series, 0, 0)))
         resume, first = advance(no_state, jax.tree.map(lambda x: x[0], steps))
     else:
         first = Pairs(jnp.zeros((series, size)), jnp.zeros((series, size, size)), jnp.zeros(series))
-    later = lax.scan(advance, resume, jax.tree.map(lambda x: x[1:], steps))[1]
+    rest = jax.tree.map(lambda x: x[1:], steps)
+
+    def in_turn() -> Pairs:
+        return lax.scan(advance, resume, rest)[1]
+
+    def at_once() -> Pairs:
+        opening = Span(0 * resume.root, resume.mean, resume.root, 0 * resume.mean, 0 * resume.root)
+        each = jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail[:-1]]), opening, spans(*rest[:2]))
+        so_far = cumulative(join_spans, each)
+        return jax.vmap(absorb)(Belief(so_far.offset, so_far.noise), rest[0])
+
+    # A tilt depends on the belief that it is applied to, so tilted steps cannot be joined ahead of time.
+    later = either(length, series * size**2, in_turn, at_once) if tilt is None else in_turn()
     return jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), first, later)

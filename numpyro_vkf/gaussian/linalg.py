@@ -6,22 +6,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-_UNROLL_UP_TO = 4
+_UNROLL_UP_TO = 4  # pivots
+_SHORT_AXIS = 8
+
+
+def _slices(x: Array, axis: int) -> list[Array]:
+    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
 def total(x: Array, axis: int = -1) -> Array:
     """`x.sum(axis)`. A short axis is added up by hand, which fuses where a reduction would call a library."""
-    if not 1 < x.shape[axis] <= 2 * _UNROLL_UP_TO:
-        return x.sum(axis)
-    return reduce(lax.add, (lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])))
+    return reduce(lax.add, _slices(x, axis)) if 0 < x.shape[axis] <= _SHORT_AXIS else x.sum(axis)
+
+
+def largest(x: Array, axis: int = -1) -> Array:
+    """`x.max(axis)`, in the same way."""
+    return reduce(lax.max, _slices(x, axis)) if x.shape[axis] <= _SHORT_AXIS else x.max(axis)
 
 
 @jax.jit
 def matmul(a: Array, b: Array) -> Array:
     """(..., i, j) @ (..., j, k)."""
-    if a.shape[-1] <= _UNROLL_UP_TO or min(a.shape[-2], b.shape[-1]) == 1:
+    if a.shape[-1] <= _SHORT_AXIS or min(a.shape[-2], b.shape[-1]) == 1:
         return total(a[..., :, :, None] * b[..., None, :, :], -2)
     return jnp.matmul(a, b, precision="highest")
 
@@ -42,8 +51,14 @@ def squared_norm(x: Array) -> Array:
     return total(x * x)
 
 
+def diagonal(square: Array) -> Array:
+    """A strided slice, which fuses."""
+    size = square.shape[-1]
+    return lax.slice_in_dim(square.reshape(*square.shape[:-2], size**2), 0, size**2, size + 1, square.ndim - 2)
+
+
 def log_diagonal(triangle: Array) -> Array:
-    return jnp.log(jnp.diagonal(triangle, axis1=-2, axis2=-1))
+    return jnp.log(diagonal(triangle))
 
 
 def solve_lower(lower: Array, b: Array) -> Array:
@@ -64,15 +79,24 @@ def invert_upper(upper: Array) -> Array:
 
 
 def _eliminate(step: Callable[[Any, Array], tuple[Array, Any]], matrix: Array, size: int) -> Any:
-    """Run `step` over `size` pivots, and stack what it emits as rows."""
+    """Run `step` over `size` pivots, and stack what it emits as rows.
+
+    It sees the batch axes last, where a CPU's vector instructions can run along them.
+    """
+    matrix = jnp.moveaxis(matrix, (-2, -1), (0, 1))
     if size > _UNROLL_UP_TO:
         rows = lax.scan(lambda rest, pivot: step(pivot, rest), matrix, jnp.arange(size))[1]
-        return jax.tree.map(lambda row: jnp.moveaxis(row, 0, -2), rows)
-    emitted = []
-    for pivot in range(size):
-        matrix, row = step(pivot, matrix)
-        emitted.append(row)
-    return jax.tree.map(lambda *row: jnp.stack(row, -2), *emitted)
+    else:
+        emitted = []
+        for pivot in range(size):
+            matrix, row = step(pivot, matrix)
+            emitted.append(row)
+        rows = jax.tree.map(lambda *row: jnp.stack(row), *emitted)
+    return jax.tree.map(lambda x: jnp.moveaxis(x, (0, 1), (-2, -1)), rows)
+
+
+def _from_pivot(pivot: Any, row: Array) -> Array:
+    return jnp.where(np.arange(len(row)).reshape(-1, *[1] * (row.ndim - 1)) >= pivot, row, 0.0)
 
 
 def _inverse_root(square: Array, floor: Any) -> Array:
@@ -80,15 +104,13 @@ def _inverse_root(square: Array, floor: Any) -> Array:
 
 
 def _gram_schmidt(rows: Array) -> tuple[Array, Array]:
-    size = rows.shape[-1]
-
     def step(pivot: Any, rest: Array) -> tuple[Array, tuple[Array, Array]]:
-        column = rest[..., pivot]
-        unit = column * _inverse_root(squared_norm(column), 1e6 * jnp.finfo(rows.dtype).tiny)[..., None]
-        row = jnp.where(jnp.arange(size) >= pivot, vecmat(unit, rest), 0.0)
-        return rest - unit[..., :, None] * row[..., None, :], (unit, row)
+        products = total(rest[:, pivot, None] * rest, 0)
+        scale = _inverse_root(products[pivot], 1e6 * jnp.finfo(rows.dtype).tiny)
+        unit, row = rest[:, pivot] * scale, _from_pivot(pivot, products * scale)
+        return rest - unit[:, None] * row, (unit, row)
 
-    return _eliminate(step, rows, size)
+    return _eliminate(step, rows, rows.shape[-1])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -112,18 +134,22 @@ def _triangularise_jvp(pivots: int, primals: tuple[Array], tangents: tuple[Array
     return upper, change
 
 
+def joint_root(*roots: Array) -> Array:
+    """A lower triangular L (..., n, n) whose LLᵀ is the sum of the others', each (..., n, k)."""
+    return triangularise(jnp.concatenate(roots, -1).mT).mT
+
+
 def cholesky_pair(square: Array) -> tuple[Array, Array]:
     """For a semi-definite S (..., d, d): an upper R with RᵀR = S, and X with XS = R, which is R⁻ᵀ at full rank.
 
     A pivot that is only rounding error gives a row of zeros in both.
     """
     size = square.shape[-1]
-    floor = 8 * jnp.finfo(square.dtype).eps * jnp.diagonal(square, axis1=-2, axis2=-1)
+    floor = 8 * jnp.finfo(square.dtype).eps * diagonal(square)
 
     def step(pivot: Any, rest: Array) -> tuple[Array, Array]:
-        row = rest[..., pivot, :] * _inverse_root(rest[..., pivot, pivot], floor[..., pivot])[..., None]
-        row = jnp.where(jnp.arange(2 * size) >= pivot, row, 0.0)
-        return rest - row[..., :size, None] * row[..., None, :], row
+        row = _from_pivot(pivot, rest[pivot] * _inverse_root(rest[pivot, pivot], floor[..., pivot]))
+        return rest - row[:size, None] * row, row
 
     both = _eliminate(step, jnp.concatenate([square, jnp.broadcast_to(jnp.eye(size), square.shape)], -1), size)
     return both[..., :size], both[..., size:]

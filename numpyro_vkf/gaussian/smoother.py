@@ -3,23 +3,17 @@
 Square roots are carried throughout, so noise scales that differ by many orders of magnitude survive float32.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Factors, Transition
-from numpyro_vkf.gaussian.linalg import (
-    invert_upper,
-    log_diagonal,
-    matmul,
-    matvec,
-    solve_lower,
-    squared_norm,
-    triangularise,
-    vecmat,
-)
+from numpyro_vkf.gaussian.factors import Factors, Transition
+from numpyro_vkf.gaussian.linalg import joint_root, log_diagonal, matmul, matvec
+from numpyro_vkf.gaussian.parallel import cumulative, either, join_spans, spans
+from numpyro_vkf.gaussian.riccati import Eliminated, Message, latents_first, retreat, solve
 
 
 class Policy(NamedTuple):
@@ -47,55 +41,49 @@ class Policy(NamedTuple):
 class Smoothed(NamedTuple):
     policy: Policy
     log_evidence: Array  # (series,)
-    future: tuple[
-        Array, Array
-    ]  # v (steps, series, n) and V (steps, series, n, n), of the state that each step hands on
+    future: Message  # (steps, series, ...): of the state that each step hands on
 
 
 def smooth(factors: Factors, transition: Transition) -> Smoothed:
-    """The posterior, by a backward Riccati pass.
+    """The posterior, by a backward Riccati pass."""
+    length, series, states, size = transition.matrix.shape
+    first, rest = (jax.tree.map(lambda x, part=part: x[part], (factors, transition)) for part in (0, slice(1, None)))
+    steps, nothing = latents_first(*rest), (jnp.zeros((series, states)), jnp.zeros((series, states, states)))
 
-    What the later steps say of a state s is v·s - |V s|² / 2. A step stacks its rows on V A and triangularises
-    them with u first, to [[U, B], [0, V']]. Then u | s has mean U⁻¹(y - B s), with y = U⁻ᵀ ∂/∂u, and root U⁻¹.
-    """
-    series, states, size = transition.matrix.shape[1:]
-    latents = size - states
+    def in_turn() -> tuple[Message, Message, Eliminated]:
+        def step_back(later: Message, step: tuple[Factors, Transition]) -> tuple[Message, tuple]:
+            earlier, eliminated = retreat(later, *step, size - states)
+            return earlier, (later, eliminated)
 
-    def absorb(later: tuple[Array, Array], step: tuple[Factors, Transition], free: int) -> tuple[tuple, tuple]:
-        (slope, root), ((level, gradient, rows), (matrix, defect)) = later, step
-        moved = matvec(root, defect)
-        gradient = gradient + vecmat(slope - vecmat(moved, root), matrix)
-        upper = triangularise(jnp.concatenate([rows, matmul(root, matrix)], -2), free)
-        white = solve_lower(upper[..., :free, :free].mT, gradient[..., :free, None])[..., 0]
-        earlier = gradient[..., free:] - vecmat(white, upper[..., :free, free:]), upper[..., free:, free:]
-        level = level + jnp.sum(slope * defect, -1) - 0.5 * squared_norm(moved)
-        return earlier, (upper[..., :free, :], white, level)
+        last, (later, eliminated) = lax.scan(step_back, nothing, steps, reverse=True)
+        return last, later, eliminated
 
-    def solve(top: Array, white: Array, level: Array) -> tuple[Array, Array, Array, Array]:
-        free = top.shape[-2]
-        scale = invert_upper(top[..., :free])
-        level = level + 0.5 * squared_norm(white) + jnp.sum(log_diagonal(scale) + HALF_LOG_TWO_PI, -1)
-        return matvec(scale, white), -matmul(scale, top[..., free:]), scale, level
+    def at_once() -> tuple[Message, Message, Eliminated]:
+        messages = cumulative(join_spans, spans(*rest), reverse=True)[-2:]
+        later = jax.tree.map(lambda x, end: jnp.concatenate([x[1:], end[None]]), messages, nothing)
+        return jax.tree.map(lambda x: x[0], messages), later, retreat(later, *steps, size - states)[1]
 
-    def latents_first(x: Array) -> Array:
-        return jnp.roll(x[1:], latents, -1)
+    last, later, eliminated = either(length, series * size**2, in_turn, at_once)
+    future = jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), last, later)
+    rule, opening = solve(eliminated), solve(retreat(last, *first, size)[1])
+    policy = Policy(opening.shift, opening.scale, rule.shift, rule.gain, rule.scale)
+    return Smoothed(policy, opening.log_evidence + rule.log_evidence.sum(0), future)
 
-    steps = (
-        Factors(factors.level[1:], latents_first(factors.gradient), latents_first(factors.rows)),
-        Transition(latents_first(transition.matrix), transition.defect[1:]),
-    )
-    nothing = jnp.zeros((series, states)), jnp.zeros((series, states, states))
 
-    def retreat(later: tuple[Array, Array], step: tuple[Factors, Transition]) -> tuple[tuple, tuple]:
-        earlier, absorbed = absorb(later, step, latents)
-        return earlier, (absorbed, later)
+def _propagate(move: Callable[[Array, Array, Array], Array], first: Array, feedback: Array, pushes: Array) -> Array:
+    """x[0] = first and x[t + 1] = move(feedback[t], x[t], pushes[t]), for a linear `move`. The last is left out."""
 
-    later, (absorbed, future) = lax.scan(retreat, nothing, steps, reverse=True)
-    future = jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), later, future)
-    shift, gain, scale, levels = solve(*absorbed)
-    first = jax.tree.map(lambda x: x[0], (factors, transition))
-    first_shift, _, first_scale, first_level = solve(*absorb(later, first, size)[1])
-    return Smoothed(Policy(first_shift, first_scale, shift, gain, scale), first_level + levels.sum(0), future)
+    def in_turn() -> Array:
+        return lax.scan(lambda x, step: (move(step[0], x, step[1]), x), first, (feedback, pushes))[1]
+
+    def at_once() -> Array:
+        def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+            return matmul(later[0], earlier[0]), move(later[0], earlier[1], later[1])
+
+        added = move(0 * feedback[:-1], first, pushes[:-1])  # each push in the shape of x
+        return cumulative(join, (jnp.roll(feedback, 1, 0).at[0].set(0), jnp.concatenate([first[None], added])))[1]
+
+    return either(len(feedback), 4 * feedback[0].size, in_turn, at_once)
 
 
 def _closed_loop(transition: Transition, gain: Array) -> tuple[Array, Array]:
@@ -109,11 +97,8 @@ def roll_out(transition: Transition, gain: Array, offsets: Array) -> Array:
     """The pairs (steps, series, d) that follow from w[0] = offsets[0] and u[t] = offsets[t] + gain s[t]."""
     states = gain.shape[-1]
     pushes = matvec(transition.matrix, offsets) + transition.defect
-
-    def advance(state: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        return matvec(step[0], state) + step[1], state
-
-    previous = lax.scan(advance, pushes[0], (_closed_loop(transition, gain)[0], pushes[1:]))[1]
+    feedback = _closed_loop(transition, gain)[0]
+    previous = _propagate(lambda matrix, state, push: matvec(matrix, state) + push, pushes[0], feedback, pushes[1:])
     pairs = jnp.concatenate([previous, offsets[1:, :, states:] + matvec(gain, previous)], -1)
     return jnp.concatenate([offsets[:1], pairs])
 
@@ -121,11 +106,7 @@ def roll_out(transition: Transition, gain: Array, offsets: Array) -> Array:
 def pair_roots(transition: Transition, policy: Policy) -> Array:
     """A root L of each pair's covariance L Lᵀ: (steps, series, d, d). Its last m columns are the step's own noise."""
     feedback, from_latents = _closed_loop(transition, policy.gain)
-
-    def advance(root: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        return triangularise(jnp.concatenate([matmul(step[0], root), step[1]], -1).mT).mT, root
-
-    first = triangularise(matmul(transition.matrix[0], policy.first_scale).mT).mT
-    previous = lax.scan(advance, first, (feedback, matmul(from_latents, policy.scale)))[1]
+    first, own = joint_root(matmul(transition.matrix[0], policy.first_scale)), matmul(from_latents, policy.scale)
+    previous = _propagate(lambda matrix, root, noise: joint_root(matmul(matrix, root), noise), first, feedback, own)
     roots = jnp.block([[previous, jnp.zeros_like(policy.gain).mT], [matmul(policy.gain, previous), policy.scale]])
     return jnp.concatenate([policy.first_scale[None], roots])

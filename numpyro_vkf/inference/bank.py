@@ -117,7 +117,7 @@ def run_group(posterior: Posterior, bank: Bank, beliefs: Beliefs | None, noise: 
         else:
             sweeps = resume_filter(target, before, has_members)
         objectives = step_objectives(posterior.chain, target, sweeps.pairs)
-        objectives = objectives.at[1:].add(target.chain.series_log_density(target.globals_)[1:])
+        objectives += jnp.pad(target.chain.series_log_density(target.globals_)[1:], ((1, 0), (0, 0)))
         return sweeps, objectives, site_mixtures(target, sweeps.pairs, noise)
 
     before = beliefs and Handover(beliefs.pair, Belief(beliefs.remainder, beliefs.root))

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from numpyro_vkf.chain import is_curved, is_linear_gaussian
 from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Transition
-from numpyro_vkf.gaussian.linalg import cholesky_pair, matmul, matvec, squared_norm, vecmat
+from numpyro_vkf.gaussian.linalg import cholesky_pair, matmul, matvec, squared_norm, total, vecmat
 from numpyro_vkf.gaussian.smoother import Policy, roll_out, smooth
 from numpyro_vkf.inference.expansion import Expansion, Target, expand
 from numpyro_vkf.inference.newton import Effort, Reference, settle
@@ -71,7 +71,7 @@ def _misfit(target: Target, expansion: Expansion, reference: Reference, pull: Ar
         first, second, third, fourth = jnp.moveaxis(expansion.quadratics[name].hermite[..., None], -2, 0)
         odd = [first * share, third * share, third * share**3, third * jnp.sign(share)]
         even = [second * share**2, fourth * share**2, fourth * share**4, fourth * share**2 * is_latent]
-        features += place.total(jnp.stack(odd + even, -1).sum(-3))
+        features += place.total(total(jnp.stack(odd + even, -1), -3))
         gain = place.gather(jnp.pad(reference.gain, ((1, 0), (0, 0), (0, 0), (0, 0))))
         from_state = white[..., :states] + matmul(white[..., states:], gain)
         lean += place.total(matmul(((jnp.abs(third) + jnp.abs(fourth)) * share).mT, from_state))
@@ -100,10 +100,11 @@ def draw_path(target: Target, conditional: Conditional, shape: NoiseShape | None
         linear = lax.stop_gradient(transition._replace(defect=0 * transition.defect))
         lean = matvec(misfit.lean, roll_out(linear, centred.gain, centred.offsets(noise))[1:, :, :states])
         shaped, log_slope = shape.apply(noise[1:, :, states:], lean)
-        noise, log_density = noise.at[1:, :, states:].set(shaped), log_density.at[1:, :, states:].add(-log_slope)
+        shaped, log_slope = (jnp.pad(x, ((1, 0), (0, 0), (states, 0))) for x in (shaped, log_slope))
+        noise, log_density = jnp.concatenate([noise[:1], shaped[1:]]), log_density - log_slope
     offsets = policy.offsets(noise)
     path = reference + (move := roll_out(transition, policy.gain, offsets))
     if not chain.has_affine_transition:
         path, _ = follow(target, reference, policy.gain, offsets, path)
     counts = chain.latent_slots() if chain.live is None else chain.latent_slots() & chain.live[..., None]
-    return DrawnPath(path, jnp.where(counts, log_density, 0.0).sum((0, 2)), move)
+    return DrawnPath(path, total(jnp.where(counts, log_density, 0.0)).sum(0), move)

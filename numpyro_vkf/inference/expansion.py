@@ -8,11 +8,14 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.chain import Chain, Evaluation, Globals
-from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Factors, Regression, Transition, multiply
-from numpyro_vkf.gaussian.linalg import matmul, matvec, squared_norm, total, vecmat
+from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Factors, Regression, Transition, multiply, overlay
+from numpyro_vkf.gaussian.linalg import largest, matmul, matvec, squared_norm, total, vecmat
+from numpyro_vkf.grid import Block
 from numpyro_vkf.inference.quadrature import Quadratic, first_spread, fit_quadratic, next_spread
 
 Spreads = dict[str, Array]  # for each term that is not Gaussian, its coordinates' covariance (*elements, k, k)
+
+_FIRST_PADDING, _LATER_PADDING = "the padding of row 0", "the later padding"
 
 
 class Target(NamedTuple):
@@ -32,10 +35,7 @@ class Expansion(NamedTuple):
     at: Evaluation
     jacobians: dict[str, Array]  # of each term's coordinates in its cell's pair: (*elements, k, d)
     quadratics: dict[str, Quadratic]
-
-    @property
-    def factors(self) -> Factors:
-        return multiply(list(self.parts.values()))
+    factors: Factors  # the product of the parts
 
 
 def _transition(chain: Chain, path: Array, following: Array, matrix: Array) -> Transition:
@@ -69,7 +69,7 @@ def linearise(target: Target, path: Array) -> tuple[Evaluation, Array, dict[str,
         shifts = {
             name: matvec(jacobians[name][..., :slots], t.placement.gather(gap)) for name, t in chain.terms.items()
         }
-        following = at.following.at[..., slots:].add(matvec(matrix[:, :, slots:, :slots], gap))
+        following = at.following + jnp.pad(matvec(matrix[:, :, slots:, :slots], gap), ((0, 0), (0, 0), (slots, 0)))
         at = at._replace(following=following, coordinates=jax.tree.map(jnp.add, at.coordinates, shifts))
     return at, matrix, jacobians
 
@@ -84,19 +84,36 @@ def expand(target: Target, path: Array, spreads: Spreads) -> Expansion:
         parts[name] = Factors(place.total(fit.level), gradient, place.rows(matmul(fit.root, jacobian)))
     if target.extra is not None:
         parts["the encoder"] = target.extra.around(path)
-    return Expansion(parts, _transition(chain, path, at.following, matrix), at, jacobians, quadratics)
+    return Expansion(
+        parts, _transition(chain, path, at.following, matrix), at, jacobians, quadratics, _product(chain, parts)
+    )
 
 
 def _padding(chain: Chain, path: Array) -> dict[str, Factors]:
     """Standard normal factors on the slots that hold nothing, so that every step has the same shape."""
-    is_free, is_latent = np.ones_like(chain.latent_slots()), chain.latent_slots()
-    is_free[1:, :, : chain.states] = False
-    if chain.live is None and (is_free == is_latent).all():
-        return {}
-    empty = is_free & ~(is_latent if chain.live is None else is_latent & chain.live[..., None])
-    weight = jnp.broadcast_to(jnp.asarray(empty, float), path.shape)
-    level = -total(weight * (HALF_LOG_TWO_PI + 0.5 * path**2))
-    return {"the padding": Factors(level, -weight * path, weight[..., None] * jnp.eye(path.shape[-1]))}
+    is_latent, (steps, _, size) = chain.latent_slots(), path.shape
+    is_first, is_own = (np.arange(steps) == 0)[:, None, None], np.arange(size) >= chain.states
+    parts = {}
+    for name, is_free in {_FIRST_PADDING: is_first, _LATER_PADDING: ~is_first & is_own}.items():
+        empty = slots = is_free & ~is_latent
+        if chain.live is not None and name == _LATER_PADDING:
+            empty, slots = is_free & ~(is_latent & chain.live[..., None]), is_free
+        if slots.any():
+            weight = jnp.broadcast_to(jnp.asarray(empty, float), path.shape)
+            rows = weight[..., None, :] * np.eye(size, dtype=path.dtype)[slots.any((0, 1))]
+            parts[name] = Factors(-total(weight * (HALF_LOG_TWO_PI + 0.5 * path**2)), -weight * path, rows)
+    return parts
+
+
+def _product(chain: Chain, parts: dict[str, Factors]) -> Factors:
+    """Every row costs time at every step, so the factors of row 0 share theirs with those of the later steps."""
+    blocks = {name: term.placement for name, term in chain.terms.items() if isinstance(term.placement, Block)}
+    first = {_FIRST_PADDING, *(name for name, block in blocks.items() if not block.has_later_steps)} & parts.keys()
+    later = {_LATER_PADDING, *(name for name, block in blocks.items() if block.steps.start)} & parts.keys()
+    if not (first and later):
+        return multiply(list(parts.values()))
+    shared = overlay(*(multiply([parts[name] for name in sorted(names)]) for names in (first, later)))
+    return multiply([shared, *(part for name, part in parts.items() if name not in first | later)])
 
 
 def first_spreads(target: Target, path: Array) -> Spreads:
@@ -127,14 +144,16 @@ def rounding(chain: Chain, expansion: Expansion, path: Array) -> dict[str, Array
         density, jacobian = expansion.at.densities[name], expansion.jacobians[name]
         counts = term.family.weight(density)[..., None] > 0
         stiffness = jnp.sqrt(squared_norm(expansion.quadratics[name].root.mT))
-        magnitude = jnp.abs(jacobian * term.placement.gather(path)[..., None, :]).max(-1)
+        magnitude = largest(jnp.abs(jacobian * term.placement.gather(path)[..., None, :]))
         spacing = jnp.finfo(path.dtype).eps * jnp.maximum(magnitude, term.family.magnitude(density)[..., None])
-        spacings[name] = jnp.sqrt(jnp.sum(jnp.where(counts, spacing * stiffness, 0.0) ** 2) / counts.sum().clip(1))
+        spacings[name] = jnp.sqrt(
+            squared_norm(jnp.where(counts, spacing * stiffness, 0.0)).sum() / counts.sum().clip(1)
+        )
     return spacings
 
 
 def squared_sds(step: Array, path: Array, roots: Array) -> Array:
     """The largest move of each cell in posterior sds, squared, leaving out what is only rounding."""
-    variance = jnp.sum(roots**2, -1)
+    variance = squared_norm(roots)
     step = jnp.maximum(jnp.abs(step) - 8 * jnp.finfo(path.dtype).eps * jnp.abs(path), 0)
-    return jnp.where(variance <= 0, 0.0, step**2 / variance).max(-1)
+    return largest(jnp.where(variance <= 0, 0.0, step**2 / variance))

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from numpyro_vkf.chain import is_linear_gaussian
 from numpyro_vkf.compiling import jit_for
+from numpyro_vkf.gaussian.linalg import largest
 from numpyro_vkf.inference.posterior import (
     Given,
     Noise,
@@ -64,7 +65,7 @@ def series_log_weights(posterior: Posterior, shared: Shared, given: Given, noise
         cells += term.placement.total(term.family.log_density(at.densities[name], coordinates))
     rounded = move if all(is_measured[name] for name, t in chain.terms.items() if t.family.is_latent) else path
     spacing = jnp.finfo(path.dtype).eps * rounded * jnp.exp(-given.conditional.policy.log_scales())
-    is_dense = (jnp.mean((spacing * chain.latent_slots()) ** 2, 0) < _LARGEST_SPACING**2).all(-1)
+    is_dense = largest(jnp.mean((spacing * chain.latent_slots()) ** 2, 0)) < _LARGEST_SPACING**2
     return jnp.where(is_dense, cells.sum(0) - log_density, jnp.nan), path
 
 

@@ -8,7 +8,7 @@ from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.encoders.base import Observed
 from numpyro_vkf.gaussian.filter import Pairs
 from numpyro_vkf.gaussian.linalg import matmul
-from numpyro_vkf.inference.expansion import Target, expand, first_spreads
+from numpyro_vkf.inference.expansion import Target, expand, first_spreads, linearise
 from numpyro_vkf.inference.newton import Reference
 from numpyro_vkf.inference.quadrature import expected_log_density, spread_of
 
@@ -42,7 +42,7 @@ def step_objectives(chain: Chain, target: Target, pairs: Pairs) -> Array:
     # The encoder's factors are not normalised: take them out again, and put the likelihood in.
     (mean, root, total), whole = pairs, Target(chain, target.globals_)
     total -= target.extra.around(mean).level - 0.5 * jnp.sum(matmul(target.extra.rows, root) ** 2, (-2, -1))
-    _, _, at, jacobians, _ = expand(whole, mean, first_spreads(whole, mean))
+    at, _, jacobians = linearise(whole, mean)
     for name, term in _observed(whole).items():
         element = term.family, at.densities[name], at.coordinates[name]
         spread = spread_of(*element, matmul(jacobians[name], term.placement.gather(root)))

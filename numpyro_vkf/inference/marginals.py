@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_vkf.gaussian.filter import Pairs
-from numpyro_vkf.gaussian.linalg import matvec, squared_norm, vecmat
+from numpyro_vkf.gaussian.linalg import matvec, squared_norm, total, vecmat
 from numpyro_vkf.gaussian.mixture import Mixture
 from numpyro_vkf.inference.expansion import Target
 
@@ -20,12 +20,12 @@ def site_mixtures(target: Target, pairs: Pairs, noise: Array) -> dict[str, Mixtu
     centres, slopes = values(jnp.zeros(())), jax.jacfwd(values)(jnp.zeros(mean.shape[-1]))
     points = jax.vmap(lambda point: values(matvec(root, point)))(noise)
     # The model reads a per-series site from row 0, but a filter holds its own value at every step.
-    gap = (mean - mean[:1]).at[..., chain.constants :].set(0)
+    gap = (mean - mean[:1])[..., : chain.constants]
     mixtures = {}
     for name, block, is_affine in chain.step_sites:
         mixture = Mixture(points[name], None)
         if is_affine:
-            centre = centres[name] + jnp.sum(slopes[name] * block.gather(gap), -1)
+            centre = centres[name] + total(slopes[name][..., : chain.constants] * block.gather(gap))
             mixture = Mixture(centre[None], jnp.sqrt(squared_norm(vecmat(slopes[name], block.gather(root))))[None])
         mixtures[name] = jax.tree.map(lambda x, time=block.axes.time: jnp.moveaxis(x, 1 + time, 1), mixture)
     return mixtures

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from numpyro_vkf.chain import is_linear_gaussian
 from numpyro_vkf.compiling import jit_often
-from numpyro_vkf.gaussian.linalg import matvec, squared_norm
+from numpyro_vkf.gaussian.linalg import matvec, squared_norm, total
 from numpyro_vkf.gaussian.smoother import Policy, pair_roots, roll_out, smooth
 from numpyro_vkf.inference.expansion import Expansion, Spreads, Target, expand, next_spreads, squared_sds
 from numpyro_vkf.inference.quadrature import expected_log_density
@@ -93,7 +93,7 @@ def _line_search(target: Target, reference: Reference, expansion: Expansion, pol
             move = after.coordinates[name] - before.coordinates[name]
             if family.is_gaussian:
                 move -= matvec(expansion.jacobians[name], place.gather(trial - path))
-            surprise += place.total(jnp.any(~(jnp.abs(move) < 0.03 * family.units(before.densities[name])), -1) * 1.0)
+            surprise += place.total(total(1.0 * ~(jnp.abs(move) < 0.03 * family.units(before.densities[name]))))
         if target.extra is not None:
             gain += 0.5 * squared_norm(target.extra.target - matvec(target.extra.rows, path))
             gain -= 0.5 * squared_norm(target.extra.target - matvec(target.extra.rows, trial))
@@ -108,5 +108,5 @@ def _line_search(target: Target, reference: Reference, expansion: Expansion, pol
     def unfinished(state: tuple[Array, Array, Array]) -> Array:
         return (~state[2] & (state[1] > _SMALLEST_STEP)).any()
 
-    is_hopeless = ~jnp.isfinite(step).all((0, 2))
+    is_hopeless = ~jnp.isfinite(total(step)).all(0)
     return lax.while_loop(unfinished, shorten, (path, jnp.ones(path.shape[1]), is_hopeless))[0]

@@ -122,10 +122,15 @@ def _own_key(posterior: Posterior, key: Array) -> Array:
 @jit_once
 def standard_noise(posterior: Posterior, key: Array, sign: Any = 1.0) -> Noise:
     (steps, series, size), count = posterior.chain.shape, posterior.chain.coefficients
-    own = sign * jax.random.normal(_own_key(posterior, key), (series, count + steps * size))
+    latents = size - posterior.chain.states
+    own = sign * jax.random.normal(_own_key(posterior, key), (series, count + size + (steps - 1) * latents))
     for_globals = sign * jax.random.normal(key, posterior.centre.shape) if posterior.centre.size else posterior.centre
-    noise = Noise(for_globals, own[:, :count], own[:, count:].reshape(series, steps, size).swapaxes(0, 1))
-    return lax.optimization_barrier(noise)  # or each use would be compiled with its own copy of the sampler
+    # Without the barrier, each use would be compiled with its own copy of the sampler.
+    for_globals, own = lax.optimization_barrier((for_globals, own))
+    later = jnp.pad(own[:, count + size :].reshape(series, -1, latents), ((0, 0), (0, 0), (size - latents, 0)))
+    return Noise(
+        for_globals, own[:, :count], jnp.concatenate([own[None, :, count : count + size], later.swapaxes(0, 1)])
+    )
 
 
 @jit_once

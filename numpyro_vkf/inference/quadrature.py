@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_vkf.chain import Family
-from numpyro_vkf.gaussian.linalg import cholesky_pair, matmul, matvec, squared_norm, vecmat
+from numpyro_vkf.gaussian.linalg import cholesky_pair, diagonal, largest, matmul, matvec, squared_norm, total, vecmat
 from numpyro_vkf.gaussian.points import normal_points
 
 _NODES, _SPACING = 16, 0.55  # a grid over ±4.4 sd
@@ -80,13 +80,13 @@ def fit_quadratic(family: Family, density: Any, centre: Array, covariance: Array
         )
 
     expected, mean, bend, third, fourth = _average(moments, fixed, root)
-    hermite = jnp.stack([mean, jnp.diagonal(bend, axis1=-2, axis2=-1), third, fourth], -1)
+    hermite = jnp.stack([mean, diagonal(bend), third, fourth], -1)
     white_root = _clipped_root(bend, _LATENT_FLOOR if family.is_latent else 0.0)
     gradient, factor = vecmat(mean, inverse), matmul(white_root, inverse)
 
     # The derivative with respect to the centre is the quadratic's own: a kink has none at the nodes.
     moved = centre - fixed
-    level = expected + 0.5 * jnp.sum(white_root**2, (-2, -1)) + jnp.sum(gradient * moved, -1)
+    level = expected + total(0.5 * squared_norm(white_root) + gradient * moved)
     gradient = gradient - vecmat(matvec(factor, moved), factor)
     return Quadratic(level, gradient, factor, expected, lax.stop_gradient(hermite))
 
@@ -97,7 +97,7 @@ def _clipped_root(bend: Array, floor: float) -> Array:
         values, vectors = bend[..., 0], jnp.ones_like(bend)
     else:
         vectors = jnp.linalg.eigh(lax.stop_gradient(bend))[1]
-        values = jnp.sum(vectors * matmul(bend, vectors), -2)
+        values = total(vectors * matmul(bend, vectors), -2)
     is_clipped = values <= floor + 1e-12
     return jnp.where(is_clipped, math.sqrt(floor), jnp.sqrt(jnp.where(is_clipped, 1.0, values)))[..., None] * vectors.mT
 
@@ -121,8 +121,8 @@ def spread_of(family: Family, density: Any, centre: Array, loadings: Array) -> A
 def next_spread(family: Family, density: Any, centre: Array, old: Array, loadings: Array) -> tuple[Array, Array]:
     """A damped step from `old` to the covariance of `loadings` (*elements, k, d), and how far apart they are."""
     new = spread_of(family, density, centre, loadings)
-    ratio = jnp.diagonal(new, axis1=-2, axis2=-1) / jnp.diagonal(old, axis1=-2, axis2=-1)
+    ratio = diagonal(new) / diagonal(old)
     limit = jnp.minimum(1.0, 2 * lax.rsqrt(ratio))  # an exponential overflows if the spread jumps
     blended = 0.2 * old + 0.8 * new * limit[..., :, None] * limit[..., None, :]
-    distance = jnp.where(family.weight(density) > 0, 0.5 * jnp.abs(jnp.log(ratio)).max(-1), 0.0)
+    distance = jnp.where(family.weight(density) > 0, 0.5 * largest(jnp.abs(jnp.log(ratio))), 0.0)
     return jnp.where(jnp.isfinite(blended), blended, old), distance

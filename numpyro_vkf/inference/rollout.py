@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_vkf.gaussian.linalg import matvec
+from numpyro_vkf.gaussian.linalg import largest, matvec
 from numpyro_vkf.gaussian.smoother import roll_out
 from numpyro_vkf.inference.expansion import Target, linearise_transition
 
@@ -13,10 +13,11 @@ _MAX_PASSES = 30
 def _correct(target: Target, reference: Array, gain: Array, offsets: Array, path: Array) -> tuple[Array, Array]:
     """One Newton step towards `follow`'s path, and how far from the transition `path` was."""
     states, gap = target.chain.states, path - reference
-    owed = (offsets - gap).at[1:, :, states:].add(matvec(gain, gap[1:, :, :states])).at[1:, :, :states].set(0)
+    later = (offsets - gap)[1:, :, states:] + matvec(gain, gap[1:, :, :states])
+    owed = jnp.concatenate([(offsets - gap)[:1], jnp.pad(later, ((0, 0), (0, 0), (states, 0)))])
     transition = linearise_transition(target, path)
     size = jnp.abs(path[1:, :, :states]).mean(0) + jnp.abs(path[1:, :, :states]) + 1e-30
-    return path + roll_out(transition, gain, owed), jnp.max(jnp.abs(transition.defect[:-1]) / size, (0, 2))
+    return path + roll_out(transition, gain, owed), largest((jnp.abs(transition.defect[:-1]) / size).max(0))
 
 
 def follow(target: Target, reference: Array, gain: Array, offsets: Array, guess: Array) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from jax import Array, lax
 from numpyro_vkf.chain import is_curved, is_linear_gaussian
 from numpyro_vkf.gaussian.factors import Regression, Transition, multiply
 from numpyro_vkf.gaussian.filter import Belief, Pairs, Tilt, filter_pairs, hand_on, tilted
-from numpyro_vkf.gaussian.linalg import matvec
+from numpyro_vkf.gaussian.linalg import matvec, squared_norm, total
 from numpyro_vkf.inference.expansion import Spreads, Target, expand, first_spreads, next_spreads, rounding, squared_sds
 from numpyro_vkf.inference.second_order import second_order
 from numpyro_vkf.inference.tilt import find_tilt, tilted_terms
@@ -98,13 +98,13 @@ def run_filter(
         if progress.tilt is not None:
             tilt = find_tilt(chain, expansion, pairs)
             new, old = tilted(pairs, tilt), tilted(pairs, progress.tilt)
-            widening = jnp.abs(new.root - old.root).sum(-1)
+            widening = total(jnp.abs(new.root - old.root))
             change += squared_sds(jnp.abs(new.mean - old.mean) + widening, path, new.root)
         change = jnp.sqrt(change if resume is None else change.at[0].set(0))
 
         # A cell whose step turns back is overshooting.
-        variance = jnp.sum(pairs.root**2, -1)
-        turns_back = jnp.where(variance > 0, step * progress.last_step / variance, 0.0).sum(-1) < 0
+        variance = squared_norm(pairs.root)
+        turns_back = total(jnp.where(variance > 0, step * progress.last_step / variance, 0.0)) < 0
         length = jnp.where(
             turns_back, jnp.maximum(0.5 * progress.length, 0.05), jnp.minimum(1.3 * progress.length, 1.0)
         )
@@ -112,7 +112,7 @@ def run_filter(
         for name in spreads:
             term = chain.terms[name]
             move = matvec(expansion.jacobians[name], term.placement.gather(step))
-            reach += term.placement.total(jnp.where(jnp.array(term.family.is_residual), 0.0, move**4).sum(-1))
+            reach += term.placement.total(total(jnp.where(jnp.array(term.family.is_residual), 0.0, move**4)))
         taken = jnp.minimum(length, _LONGEST_MOVE / reach**0.25)
 
         is_next = jnp.pad(progress.is_settled[:-1], ((1, 0), (0, 0)), constant_values=True)

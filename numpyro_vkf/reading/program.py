@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal
 
+from numpyro_vkf.gaussian.linalg import total
+
 Sources = frozenset[str]
 
 _INDEXING = ("gather", "scatter", "dynamic_", "dot_general", "conv_", "sort")
@@ -213,7 +215,9 @@ class _Interpreter:
 
         for index, equation, used in reversed(schedule):
             operands, here = list(map(read, equation.invars)), (*at, index)
-            if not leads_to_a_cut(index):
+            if equation.primitive.name == "reduce_sum" and len(equation.params["axes"]) == 1:
+                results = [total(jnp.asarray(operands[0]), equation.params["axes"][0])]
+            elif not leads_to_a_cut(index):
                 primitive = equation.primitive
                 with equation.ctx.manager:
                     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))

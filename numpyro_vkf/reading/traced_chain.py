@@ -220,6 +220,12 @@ class TracedChain:
         if self.future is not None:
             program, inputs = self.future.program, inputs | {AHEAD: self.future.ahead}
         values, corrections, densities = program.run(inputs, select)
+        if self.future is None and not any(
+            KEY in sources for sources in jax.tree.leaves(program.graph.output_sources.values)
+        ):
+            # The path holds every state, so the latent sites need no pass through time. Training uses only them.
+            (latents, corrections, _), _ = program.run_cut(inputs, self._previous(path), select)
+            values |= {name: latents[name] for name in corrections}
         correction = sum(corrections.values(), jnp.zeros(()))
         for name, term in continued.items():  # past the live cells, the guide's density is the model's own
             assert self.live is not None
