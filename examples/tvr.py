@@ -8,6 +8,7 @@ to hold it against. The script then fits the model again with Q and R unknown, b
 import argparse
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,16 +18,17 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
+import pandas as pd
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
-from scipy.special import ndtri
 
-from numpyro_vkf import AutoVKF, FilterLoss, ObservationLSTM, to_arviz
+from numpyro_vkf import AutoVKF, FilterLoss, ObservationLSTM, compare, plots, to_arviz
 from numpyro_vkf.models import INITIAL_MEAN, INITIAL_VARIANCE, Regression, simulate_regression
 from numpyro_vkf.models import time_varying_regression as model
 from numpyro_vkf.reference import KalmanResult, kalman_filter, kalman_smoother
 
 Q = R = 0.1
+TWO_SDS = 0.9545  # the share of a Gaussian within them
 KEY = jax.random.key(1)
 LOSSES = {"elbo": Trace_ELBO, "filter": FilterLoss}
 
@@ -42,20 +44,16 @@ class Sizes(NamedTuple):
 QUICK = Sizes(series=8, steps=40, unseen_series=2, training_steps=200, draws=100)
 
 
-class Band(NamedTuple):
-    """The mean and sd of z, as (time, series), and the seconds that they took."""
-
-    mean: np.ndarray
-    sd: np.ndarray
+class Timed(NamedTuple):
+    fit: Any  # in any form that `compare` takes
     seconds: float
 
 
-def timed(compute: Callable[[], tuple[Any, Any]], *, warm_up: bool = False) -> Band:
+def timed(compute: Callable[[], Any], *, warm_up: bool = False) -> Timed:
     if warm_up:
         jax.block_until_ready(compute())
     start = time.perf_counter()
-    mean, sd = (np.asarray(x, float) for x in compute())
-    return Band(mean.reshape(mean.shape[:2]), sd.reshape(sd.shape[:2]), time.perf_counter() - start)
+    return Timed(jax.block_until_ready(compute()), time.perf_counter() - start)
 
 
 def kalman(solve: Callable[..., KalmanResult], data: Regression) -> KalmanResult:
@@ -68,10 +66,6 @@ def kalman(solve: Callable[..., KalmanResult], data: Regression) -> KalmanResult
         observation_matrix=data.x[..., None, None],
         observation_covariance=R,
     )
-
-
-def mean_and_sd(draws: Any) -> tuple[Any, Any]:
-    return draws.mean(0), draws.std(0)
 
 
 def run_nuts(data: Regression, draws: int, **variances: Any) -> MCMC:
@@ -87,12 +81,8 @@ def run_nuts(data: Regression, draws: int, **variances: Any) -> MCMC:
     return mcmc
 
 
-def compare(guides: dict[str, tuple[AutoVKF, dict]], data: Regression, sizes: Sizes) -> tuple[dict, dict]:
+def run_all(guides: dict[str, tuple[AutoVKF, dict]], data: Regression, sizes: Sizes) -> tuple[dict, dict]:
     """Each method's filter and smoother on `data`, which no guide was trained on."""
-
-    def exact(solve: Callable[..., KalmanResult]) -> tuple[Any, Any]:
-        result = kalman(solve, data)
-        return result.mean, result.sd
 
     def fit_auto_normal() -> tuple[Any, Any]:
         guide, steps = AutoNormal(model), sizes.training_steps
@@ -100,79 +90,40 @@ def compare(guides: dict[str, tuple[AutoVKF, dict]], data: Regression, sizes: Si
         params = svi.run(KEY, steps, data.x, data.y, progress_bar=False).params
         return params["z_auto_loc"], params["z_auto_scale"]
 
-    def filter_and_smooth(guide: AutoVKF, params: dict) -> tuple[Band, Band]:
-        def filtered() -> tuple[Any, Any]:
-            now = guide.filter(params, data.x, data.y)
-            return now.mean["z"], now.sd["z"]
-
-        def smoothed() -> tuple[Any, Any]:
-            return mean_and_sd(guide.sample_posterior(KEY, params, data.x, data.y, sample_shape=(sizes.draws,))["z"])
-
-        return timed(filtered, warm_up=True), timed(smoothed, warm_up=True)
-
-    filters, smoothers = (
-        {"Kalman": timed(lambda: exact(kalman_filter))},
-        {"Kalman": timed(lambda: exact(kalman_smoother))},
-    )
+    filters = {"Kalman": timed(partial(kalman, kalman_filter, data))}
+    smoothers = {"Kalman": timed(partial(kalman, kalman_smoother, data))}
     for name, (guide, params) in guides.items():
-        filters[name], smoothers[name] = filter_and_smooth(guide, params)
+        filters[name] = timed(partial(guide.filter, params, data.x, data.y), warm_up=True)
+        draw = partial(guide.sample_posterior, KEY, params, data.x, data.y, sample_shape=(sizes.draws,))
+        smoothers[name] = timed(draw, warm_up=True)
     smoothers["AutoNormal, fitted to these"] = timed(fit_auto_normal)
-    smoothers["NUTS"] = timed(lambda: mean_and_sd(run_nuts(data, sizes.draws).get_samples()["z"]))
+    smoothers["NUTS"] = timed(lambda: run_nuts(data, sizes.draws).get_samples())
     return filters, smoothers
 
 
-def print_table(filters: dict[str, Band], smoothers: dict[str, Band], truth: np.ndarray) -> None:
-    def distance(band: Band | None, exact: Band) -> str:
-        if band is None:
-            return f"{'-':>10}{'-':>10}{'-':>10}"
-        error, ratio = (band.mean - exact.mean) / exact.sd, band.sd / exact.sd
-        kl = np.mean((error**2 + ratio**2 - 1) / 2 - np.log(ratio))
-        return f"{np.sqrt(np.mean(error**2)):10.3f}{np.exp(np.log(ratio).mean()):10.3f}{max(kl, 0):10.1e}"
-
-    def fit(band: Band | None) -> str:
-        if band is None:
-            return f"{'-':>10}{'-':>9}"
-        return f"{np.mean(np.abs(truth - band.mean) < ndtri(0.95) * band.sd):10.1%}{band.seconds:9.2f}"
-
-    columns = f"{'mean err':>10}{'sd ratio':>10}{'KL':>10}"
-    for title, bands, references in [
-        ("Filter", filters, {"Kalman filter": filters["Kalman"]}),
-        ("Smoother", smoothers, {"Kalman smoother": smoothers["Kalman"], "NUTS": smoothers["NUTS"]}),
-    ]:
-        print(f"\n{title:28}" + "".join(f"{'against ' + name:>30}" for name in references))
-        print(f"{'':28}{columns * len(references)}{'90% cover':>10}{'seconds':>9}")
-        for name, band in bands.items():
-            print(f"{name:28}" + "".join(distance(band, exact) for exact in references.values()) + fit(band))
+def print_table(title: str, methods: dict[str, Timed], reference: str, truth: Any) -> None:
+    rows = {
+        name: compare(fit, methods[reference].fit, sites="z", truth={"z": truth}) for name, (fit, _) in methods.items()
+    }
+    table = pd.concat(rows).droplevel("site").assign(seconds=[seconds for _, seconds in methods.values()])
+    formats = ["{:.3f}", "{:.3f}", "{:.1e}", "{:.1%}", "{:.2f}"]
+    print(f"\n{title}, against {reference}\n{table.to_string(formatters=[text.format for text in formats])}")
 
 
-def plot_filter(data: Regression, exact: Band, learned: Band, path: Path) -> None:
+def plot_filter(data: Regression, exact: Any, learned: Any, path: Path) -> None:
     figure, (inputs, state) = plt.subplots(2, 1, figsize=(10, 6), sharex=True, layout="constrained")
     inputs.plot(data.x[:, 0], color="C2", label="x")
     inputs.plot(data.y[:, 0], ".-", color="0.35", linewidth=0.5, markersize=3, label="y")
     inputs.set(title="A series that the network never saw", ylabel="inputs")
-    steps = np.arange(len(data.x))
-    low, high = (exact.mean[:, 0] + side * exact.sd[:, 0] for side in (-2, 2))
-    state.fill_between(steps, low, high, color="C0", alpha=0.3, linewidth=0, label="Kalman filter ± 2 sd")
-    for side, label in [(-2, "LSTM filter ± 2 sd"), (2, None)]:
-        state.plot(learned.mean[:, 0] + side * learned.sd[:, 0], "--", color="C3", linewidth=1, label=label)
-    state.plot(data.z[:, 0], color="black", linewidth=1, label="true z")
-    state.set(xlabel="step", ylabel="coefficient")
     inputs.legend(ncols=2)
-    state.legend(ncols=3)
+    options = {"index": np.s_[:, 0], "truth": data.z, "level": TWO_SDS, "references": {"LSTM filter": learned}}
+    plots.plot_path(exact, "z", label="Kalman filter", ax=state, **options).set(xlabel="step", ylabel="coefficient")
     figure.savefig(path, dpi=120)
 
 
 def plot_training(losses: np.ndarray, log_evidence: float, path: Path) -> None:
-    figure, (whole, gap) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-    whole.plot(-losses, linewidth=0.5, label="objective")
-    whole.axhline(log_evidence, color="black", linestyle="--", label="exact log evidence")
-    margin = 0.1 * abs(log_evidence)
-    whole.set(
-        xlabel="SVI step",
-        ylabel="nats",
-        ylim=(min(log_evidence - margin, -losses[-1] - margin), log_evidence + margin / 5),
-    )
-    whole.legend(loc="lower right")
+    figure, (whole, gap) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
+    plots.plot_training(losses, log_evidence=log_evidence, ax=whole)
     window = len(losses) // 40
     gap.semilogy(
         np.arange(window - 1, len(losses)),
@@ -252,8 +203,10 @@ def main() -> None:
         "LSTM, trained": (guide, result.params),
         "default encoder, untrained": (default, default_svi.get_params(default_svi.init(KEY, training.x, training.y))),
     }
-    filters, smoothers = compare(guides, unseen, sizes)
-    print_table(filters, smoothers, np.asarray(unseen.z))
+    filters, smoothers = run_all(guides, unseen, sizes)
+    print_table("Filters", filters, "Kalman", unseen.z)
+    print_table("Smoothers", smoothers, "Kalman", unseen.z)
+    print_table("Smoothers", smoothers, "NUTS", unseen.z)
     print(
         "\nMean errors are RMS, in the reference's sds. KL is the mean over steps, between Gaussian marginals.\n"
         f"Smoother rows from {sizes.draws} draws carry Monte Carlo error: about {sizes.draws**-0.5:.3f} sd, and "
@@ -262,7 +215,7 @@ def main() -> None:
         "The default encoder is exact on this model without any training: it reads the likelihood from the model.\n"
         "Its LSTM adds nothing here, and helps only where the model is not linear-Gaussian."
     )
-    plot_filter(unseen, filters["Kalman"], filters["LSTM, trained"], options.out / "filter.png")
+    plot_filter(unseen, filters["Kalman"].fit, filters["LSTM, trained"].fit, options.out / "filter.png")
 
     print(f"\n3. Q and R unknown, on those series (both are truly {Q})", flush=True)
     infer_variances(unseen, sizes, options.out)

@@ -27,28 +27,35 @@ def largest(x: Array, axis: int = -1) -> Array:
     return reduce(lax.max, _slices(x, axis)) if x.shape[axis] <= _SHORT_AXIS else x.max(axis)
 
 
+def _contract(a: Array, b: Array, axis: int, longest: int = _SHORT_AXIS) -> Array:
+    """`total(a * b, axis)`. Slicing comes first, or the whole product would be written to memory."""
+    if not 0 < a.shape[axis] == b.shape[axis] <= longest:
+        return (a * b).sum(axis)
+    return reduce(jnp.add, map(jnp.multiply, _slices(a, axis), _slices(b, axis)))
+
+
 @jax.jit
 def matmul(a: Array, b: Array) -> Array:
     """(..., i, j) @ (..., j, k)."""
     if a.shape[-1] <= _SHORT_AXIS or min(a.shape[-2], b.shape[-1]) == 1:
-        return total(a[..., :, :, None] * b[..., None, :, :], -2)
+        return _contract(a[..., :, :, None], b[..., None, :, :], -2)
     return jnp.matmul(a, b, precision="highest")
 
 
 @jax.jit
 def matvec(a: Array, x: Array) -> Array:
     """(..., i, j) @ (..., j)."""
-    return total(a * x[..., None, :])
+    return _contract(a, x[..., None, :], -1)
 
 
 @jax.jit
 def vecmat(x: Array, a: Array) -> Array:
     """(..., i) @ (..., i, j)."""
-    return total(x[..., None] * a, -2)
+    return _contract(x[..., None], a, -2)
 
 
 def squared_norm(x: Array) -> Array:
-    return total(x * x)
+    return _contract(x, x, -1)
 
 
 def diagonal(square: Array) -> Array:
@@ -105,7 +112,8 @@ def _inverse_root(square: Array, floor: Any) -> Array:
 
 def _gram_schmidt(rows: Array) -> tuple[Array, Array]:
     def step(pivot: Any, rest: Array) -> tuple[Array, tuple[Array, Array]]:
-        products = total(rest[:, pivot, None] * rest, 0)
+        # Without the barrier, these sums would be taken again for every row.
+        products = lax.optimization_barrier(_contract(rest[:, pivot, None], rest, 0, 2 * _SHORT_AXIS))
         scale = _inverse_root(products[pivot], 1e6 * jnp.finfo(rows.dtype).tiny)
         unit, row = rest[:, pivot] * scale, _from_pivot(pivot, products * scale)
         return rest - unit[:, None] * row, (unit, row)

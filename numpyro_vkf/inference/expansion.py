@@ -146,9 +146,8 @@ def rounding(chain: Chain, expansion: Expansion, path: Array) -> dict[str, Array
         stiffness = jnp.sqrt(squared_norm(expansion.quadratics[name].root.mT))
         magnitude = largest(jnp.abs(jacobian * term.placement.gather(path)[..., None, :]))
         spacing = jnp.finfo(path.dtype).eps * jnp.maximum(magnitude, term.family.magnitude(density)[..., None])
-        spacings[name] = jnp.sqrt(
-            squared_norm(jnp.where(counts, spacing * stiffness, 0.0)).sum() / counts.sum().clip(1)
-        )
+        squares = squared_norm(jnp.where(counts, spacing * stiffness, 0.0))
+        spacings[name] = jnp.sqrt(squares.sum() / counts.sum().clip(1))
     return spacings
 
 

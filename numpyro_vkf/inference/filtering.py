@@ -115,7 +115,10 @@ def filter_chain(
     def by_series(x: Array) -> Array:
         return x.reshape(len(x), *report.series_shape, *x.shape[2:])
 
-    pair_mean, used = Mixture(groups.pair_mean, None).mean, np.flatnonzero(chain.used_slots())
+    def without_padding(x: Array, rank: int) -> Array:
+        return x if chain.used_slots().all() else x[..., *np.ix_(*[chain.used_slots()] * rank)]
+
+    pair_mean = Mixture(groups.pair_mean, None).mean
     apart = (groups.pair_mean - pair_mean)[..., None]
     covariance += jnp.mean(apart * apart.mT, 0)
     log_predictive = groups.log_predictive[:, rows].at[:, 0].add(groups.log_predictive[:, : rows.start].sum(1))
@@ -125,8 +128,8 @@ def filter_chain(
         sd={name: site.sd for name, site in sites.items()},
         quantiles={name: site.quantiles(report.levels) for name, site in sites.items()},
         log_predictive=by_series(jax.nn.logsumexp(log_predictive, 0) - np.log(count)),
-        pair_mean=by_series(pair_mean[rows, :, used]),
-        pair_covariance=by_series(covariance[rows, :, used[:, None], used]),
+        pair_mean=by_series(without_padding(pair_mean[rows], 1)),
+        pair_covariance=by_series(without_padding(covariance[rows], 2)),
         state=FilterState(groups.bank, groups.beliefs, steps, signature(posterior)),
     )
     is_finite = jnp.isfinite(filtered.log_predictive).all() & jnp.isfinite(filtered.pair_mean).all()

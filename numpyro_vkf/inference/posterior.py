@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from numpyro_vkf.chain import Chain, Globals
+from numpyro_vkf.chain import Chain, Globals, is_linear_gaussian
 from numpyro_vkf.compiling import jit_for, jit_once
 from numpyro_vkf.eager import require
 from numpyro_vkf.encoders.base import Encoder, Observed, Weights
@@ -219,7 +219,11 @@ def map_in_chunks(function: Any, inputs: Any, chunk: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(index.size, *x.shape[2:])[:count], results)
 
 
-@jit_for(lambda posterior, start, key, count, mirrored: count / 2, static_argnums=[3, 4])
+def _runs(posterior: Posterior, start: Start, key: Array, count: int, mirrored: bool) -> float:
+    return count * (0.1 if is_linear_gaussian(posterior.chain) else 1.0)
+
+
+@jit_for(_runs, static_argnums=[3, 4])
 def _draw_many(posterior: Posterior, start: Start, key: Array, count: int, mirrored: bool) -> dict[str, Array]:
     index = jnp.arange(count)
     keys = jax.random.split(key, count)[index // 2 if mirrored else index]

@@ -113,7 +113,7 @@ def run_filter(
             term = chain.terms[name]
             move = matvec(expansion.jacobians[name], term.placement.gather(step))
             reach += term.placement.total(total(jnp.where(jnp.array(term.family.is_residual), 0.0, move**4)))
-        taken = jnp.minimum(length, _LONGEST_MOVE / reach**0.25)
+        taken = jnp.minimum(length, _LONGEST_MOVE / jnp.sqrt(jnp.sqrt(reach)))
 
         is_next = jnp.pad(progress.is_settled[:-1], ((1, 0), (0, 0)), constant_values=True)
         waited = progress.waited + (is_next & ~progress.is_settled)
