@@ -43,19 +43,35 @@ class Run(NamedTuple):
     def seconds_to_enough(self) -> float:
         return self.seconds + self.sampling_seconds * (WANTED_DRAWS / self.effective_draws - 1)
 
+    @property
+    def pooled(self) -> dict[str, np.ndarray]:
+        return {name: x.reshape(-1, *x.shape[2:]) for name, x in self.draws.items()}
+
     def error(self, reference: "Run") -> float:
-        flat = [{name: x.reshape(-1, *x.shape[2:]) for name, x in run.draws.items()} for run in (self, reference)]
-        return compare(*flat)["mean_error"].max()
+        return compare(self.pooled, reference.pooled)["mean_error"].max()
 
 
-def run_guide(name: str) -> tuple[Run, Run]:
+class Fitted(NamedTuple):
+    guide: AutoVKF
+    params: dict
+    data: tuple
+    own: Run
+    refined: Run
+
+
+def fit_and_refine(name: str) -> Fitted:
     model, data = CASES[name].model, CASES[name].load()
     start, key, guide = time.perf_counter(), jax.random.key(0), AutoVKF(model)
     params = SVI(model, guide, optax.adam(0.01), Trace_ELBO()).run(key, 1000, *data, progress_bar=False).params
     draws = jax.device_get(guide.sample_posterior(key, params, *data, sample_shape=(1, 4000)))
     fitted = time.perf_counter()
-    refined = refine(guide, key, params, model_args=data)["posterior"]
-    return Run(fitted - start, draws), Run(time.perf_counter() - fitted, {n: refined[n].values for n in draws})
+    exact = refine(guide, key, params, model_args=data)["posterior"]
+    refined = Run(time.perf_counter() - fitted, {site: exact[site].values for site in draws})
+    return Fitted(guide, params, data, Run(fitted - start, draws), refined)
+
+
+def run_guide(name: str) -> tuple[Run, Run]:
+    return fit_and_refine(name)[-2:]
 
 
 def run_nuts(name: str, is_marginalised: bool) -> Run:

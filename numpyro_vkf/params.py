@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -47,7 +48,8 @@ def param_names(reading: Reading, encoder: Encoder, prefix: str) -> list[str]:
     return own + [mark_name(prefix)] * bool(global_sites(reading)) + reading.survey.named("param")
 
 
-class _Names(NamedTuple):
+@dataclass(frozen=True)
+class _Names:
     globals_: tuple[str, ...]
     model_params: tuple[str, ...]
     weights: tuple[str, ...]

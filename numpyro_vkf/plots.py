@@ -88,17 +88,19 @@ def plot_path(
     return ax
 
 
-def plot_filter(filtered: Any, smoothed: Any, site: str, **options: Any) -> "Axes":
+def plot_filter(filtered: Any, smoothed: Any, site: str, *, filter_index: Any = None, **options: Any) -> "Axes":
     """The filter's band, from the past alone, under the smoother's, from the whole series. Options are `plot_path`'s.
+
+    A filter has time first. Where the site does not, as with a walk in a plate, `filter_index` replaces `index` for it.
 
     Example::
 
         plot_filter(guide.filter(params, x, y), draws, "z", index=np.s_[:, 0])
     """
-    shared = {name: value for name, value in options.items() if name in ("index", "level", "ax")}
-    length = len(_band(filtered, site, options.get("index", ...), 0.5)[0])
-    time = _times(options.get("time"), smoothed, length)
-    ax = plot_path(filtered, site, time=time, label="filter", **shared)
+    index = options.get("index", ...) if filter_index is None else filter_index
+    time = _times(options.get("time"), smoothed, len(_band(filtered, site, index, 0.5)[0]))
+    shared = {name: value for name, value in options.items() if name in ("level", "ax")}
+    ax = plot_path(filtered, site, index=index, time=time, label="filter", **shared)
     return plot_path(smoothed, site, **{"label": "smoother", **options, "time": time, "ax": ax})
 
 

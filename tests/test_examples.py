@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *(f"docs/{page}.md" for page in ("api", "streaming", "panels", "models", "checking"))]
 
 
 def run(script, *options, cwd):
@@ -27,9 +29,10 @@ def test_time_varying_regression(tmp_path):
 
 
 @pytest.mark.xdist_group("manual")  # the pages share compiled code
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/streaming.md", "docs/panels.md", "docs/models.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})

@@ -8,8 +8,9 @@ import jax
 from jax import Array
 
 from numpyro_vkf.answers import checked_start
+from numpyro_vkf.diagnostics.labels import find_labels
 from numpyro_vkf.diagnostics.subject import find_subject
-from numpyro_vkf.diagnostics.trees import Labels, build_tree, describer
+from numpyro_vkf.diagnostics.trees import build_tree, describer
 from numpyro_vkf.diagnostics.weighing import weigh
 from numpyro_vkf.errors import PoorFitWarning
 from numpyro_vkf.guide import AutoVKF
@@ -38,14 +39,16 @@ def to_arviz(
     The groups are `posterior`, `posterior_predictive` and `log_likelihood`, with dimensions (chain, draw, ...);
     `observed_data`, with NaN where masked; and `sample_stats`, with `log_weight` and on a panel `series_log_weight`.
     The log likelihood leaves masked observations out. The time axis is named "time", and other axes take their
-    plate's name. `dims` renames a site's axes, and `coords` labels them. `new_data` is as in `check`.
+    plate's name. `dims` renames a site's axes, and `coords` labels them. A "/" in a name becomes ".".
+    `new_data` is as in `check`.
 
     Example::
 
         tree = to_arviz(guide, key, params, model_args=(x, y), coords={"time": dates})
         arviz.summary(tree, var_names=["Q", "R"]), arviz.loo(tree)
     """
-    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_draws)
+    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_draws, keeps_draws=True)
+    labels = find_labels(subject.data.reading, dims or {}, coords or {})
     start = checked_start(subject.data, subject.posterior)
     weighing, groups = weigh(subject, start, rng_key, max(num_draws, _FEWEST_WEIGHTS), describer(subject))
     statistics = {"log_weight": weighing.joint}
@@ -53,7 +56,7 @@ def to_arviz(
         statistics["series_log_weight"] = weighing.by_series.reshape(-1, *series_shape)
     groups, statistics = jax.tree.map(lambda x: x[None, :num_draws], (groups, statistics))
     attrs = {"draws": "independent, from a variational posterior"}
-    tree = build_tree(subject, groups, statistics, Labels(coords or {}, dims or {}), attrs)
+    tree = build_tree(subject, groups, statistics, labels, attrs)
     if weighing.problems:
         warnings.warn(" ".join([*weighing.problems, "`check` says more."]), PoorFitWarning, stacklevel=2)
     return tree

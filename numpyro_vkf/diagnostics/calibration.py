@@ -136,7 +136,8 @@ def calibrate(
     if guide.encoder.inputs(read(guide.model).reading.chain, arguments) is not None:
         raise ModelError("`calibrate` cannot put simulated data into an encoder's features. Use the default encoder.")
 
-    simulate, ranks, refusals = simulator(traced), [], []
+    simulate, ranks = simulator(traced), []
+    refusals: list[Exception] = []
     for key in with_progress(jax.random.split(rng_key, num_simulations), " simulations"):
         prior_key, training_key, draw_key, tie_key = jax.random.split(key, 4)
         truth, observations = simulate(prior_key)

@@ -92,7 +92,7 @@ def check(
 
     if num_draws < 200:
         raise ValueError(f"Pareto k needs 200 draws or more, not {num_draws}.")
-    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_draws)
+    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_draws, keeps_draws=False)
     try:
         start = checked_start(subject.data, subject.posterior)
     except InferenceError as error:

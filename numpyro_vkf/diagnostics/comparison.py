@@ -46,6 +46,7 @@ def compare(
 
     Each may be draws by site, of shape (draws, ...); a `Filtered`; an ArviZ tree; or a NumPyro `MCMC` that has run.
     `sites` are by default all that the two share. A Kalman result, or a pair (mean, sd), stands for the one site named.
+    Axes must be in the same order: draws have the model's, and a `Filtered` or a Kalman result has time first.
 
     The columns are `mean_error`, the RMS over the site in the reference's sds; `sd_ratio`, a geometric mean; `kl`, the
     mean divergence between Gaussians with those moments; and for the sites in `truth`, `coverage_90`, the share of true

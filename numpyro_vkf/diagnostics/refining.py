@@ -9,8 +9,9 @@ from jax import Array
 from numpyro_vkf.answers import checked_start
 from numpyro_vkf.chunks import with_progress
 from numpyro_vkf.diagnostics.checking import wrong_modes
+from numpyro_vkf.diagnostics.labels import find_labels
 from numpyro_vkf.diagnostics.subject import find_subject
-from numpyro_vkf.diagnostics.trees import Labels, build_tree, describer
+from numpyro_vkf.diagnostics.trees import build_tree, describer
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.inference.refinement import run_chains
@@ -36,7 +37,8 @@ def refine(
     The chains run on, and are thinned, until they have mixed. An `InferenceError` says if they do not, or if a search
     finds a mode that they would miss. The model's own params stay where training left them.
 
-    On new data the globals keep their training posterior, and the rest is exact given them. `new_data=False` instead
+    On new data the globals keep their training posterior, and each draw of them is followed by sweeps of the rest,
+    until a series has under a 1% chance of not having moved. That is nearly exact given them. `new_data=False` instead
     gives the model's whole posterior for these data alone.
 
     Example::
@@ -46,7 +48,8 @@ def refine(
     """
     if num_chains < 4 or num_draws < 100:
         raise ValueError(f"To tell that they mix takes 4 chains of 100 draws or more, not {num_chains} of {num_draws}.")
-    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_chains * num_draws)
+    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_chains * num_draws, keeps_draws=True)
+    labels = find_labels(subject.data.reading, dims or {}, coords or {})
     start = checked_start(subject.data, subject.posterior)
     if problems := wrong_modes(subject, start, rng_key):
         raise InferenceError(" ".join(problems))
@@ -64,4 +67,4 @@ def refine(
         "largest_r_hat": mixing.r_hat,
         "fewest_effective_draws": mixing.effective_draws,
     }
-    return build_tree(subject, groups, {}, Labels(coords or {}, dims or {}), attrs)
+    return build_tree(subject, groups, {}, labels, attrs)

@@ -52,7 +52,7 @@ class Report:
         return self.elbo + self.elbo_gap
 
     def __repr__(self) -> str:
-        widths = [max(len(row[column]) for row in self.rows) for column in (0, 1)]
+        widths = max(len(row[0]) for row in self.rows), max(len(row[1]) for row in self.rows)
         lines = [f"{what:{widths[0]}}  {found:{widths[1]}}  {'ok' if ok else 'FAIL'}" for what, found, ok in self.rows]
         verdict = "Verdict: do not trust this fit." if self.problems else "Verdict: no fault found. Use the draws."
         if self.is_new_data:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from numpyro_vkf.datasets import DataSet
@@ -15,7 +17,7 @@ from numpyro_vkf.params import Params, global_sites, mark_name, posterior_from
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.model import prior_centres
 
-_MOST_NUMBERS = 2**29  # latent values in all the draws
+_MOST_KEPT, _MOST_DRAWN = 2**30, 2**33  # numbers in all the draws: for memory's sake, and for time's
 
 
 class Subject(NamedTuple):
@@ -41,7 +43,7 @@ class Subject(NamedTuple):
         centres = prior_centres(self.data.traced, global_sites(reading))
         if (point := find_rival(reading.chain, centres, params, globals_)) is None:
             return None
-        values = reading.constrained(self.posterior.named(point))
+        values = reading.constrained(self.posterior.named(jnp.asarray(point)))
         found = ", ".join(f"{name}={np.array2string(np.asarray(values[name]), precision=4)}" for name in centres)
         return (
             f"The globals have another mode, with about as much weight or more, at {found}. Start a new guide there "
@@ -57,13 +59,17 @@ def find_subject(
     model_kwargs: Mapping[str, Any] | None,
     new_data: bool | None,
     num_draws: int,
+    keeps_draws: bool,
 ) -> Subject:
     arguments, traced = guide.data_sets.identify(Arguments(tuple(model_args), dict(model_kwargs or {})))
-    numbers = sum(x.size for x in traced.program.graph.output_shapes.unconstrained.values())
-    if numbers * num_draws > _MOST_NUMBERS:
+    shapes, limit = traced.program.graph.output_shapes, _MOST_KEPT if keeps_draws else _MOST_DRAWN
+    counted = (
+        (shapes.values, [shapes.values[name] for name in shapes.in_support]) if keeps_draws else shapes.unconstrained
+    )
+    if (numbers := sum(x.size for x in jax.tree.leaves(counted))) * num_draws > limit:
         raise ModelError(
-            f"{num_draws:,} draws of {numbers:,} latent values are more than the {_MOST_NUMBERS:,} numbers that a "
-            "diagnostic takes. Pass some of the series at a time, or ask for fewer draws."
+            f"{num_draws:,} draws of {numbers:,} numbers are over the limit of {limit:,}. Ask for fewer draws, or pass "
+            "some of the series at a time. Those count as new data, on which the globals are taken as given."
         )
     data = guide.data_sets.data_set(arguments, traced)
     posterior = posterior_from(data, params, guide.encoder, guide.prefix)
@@ -71,9 +77,10 @@ def find_subject(
         return Subject(data, posterior, False)
     is_batch = posterior.chain.scale != 1
     if new_data is None:
-        trained_on = guide.data_sets.training_arguments
-        marks = [params[mark_name(guide.prefix)], *([] if trained_on is None else [trained_on.mark()])]
-        new_data = is_batch or not any(np.array_equal(arguments.mark(), mark) for mark in marks)
+        mark, trained_on = np.asarray(params[mark_name(guide.prefix)]), guide.data_sets.training_arguments
+        if trained_on is not None and (mark % 1).any():  # arithmetic on all the params has spoiled it
+            mark = trained_on.mark()
+        new_data = is_batch or not np.array_equal(arguments.mark(), mark)
     elif is_batch and not new_data:
         raise ModelError("A minibatch cannot judge the globals. Pass all the series, or leave `new_data` out.")
     return Subject(data, posterior, new_data)

@@ -1,30 +1,23 @@
-"""Draws in ArviZ's layout, with every axis named by what it is."""
+"""Draws in ArviZ's groups."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from numpyro_vkf.compiling import jit_for
+from numpyro_vkf.diagnostics.labels import Labels
 from numpyro_vkf.diagnostics.subject import Subject
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.inference.importance import Latents
 from numpyro_vkf.inference.posterior import map_in_chunks
-from numpyro_vkf.reading.model import Reading
 from numpyro_vkf.reading.program import Program
 from numpyro_vkf.reading.simulation import data_sites, log_likelihoods, replicator
 
 Groups = dict[str, dict[str, Any]]
 _SAMPLE_DIMS = ["chain", "draw"]
-
-
-class Labels(NamedTuple):
-    """The user's own."""
-
-    coords: Mapping[str, Any]
-    dims: Mapping[str, Sequence[str]]
 
 
 @jit_for(30, static_argnums=[4])
@@ -56,27 +49,6 @@ def describer(subject: Subject) -> Callable[[Latents, Array], Groups]:
     return lambda latents, key: _groups(subject.posterior, replicate, latents, key, ranks)
 
 
-def _dimension_names(reading: Reading, name: str) -> list[str]:
-    """The plates' own names, "time", and ArviZ's default for the other axes."""
-    layout, site, shapes = reading.layout, reading.survey.sites[name], reading.chain.program.graph.output_shapes.values
-    shape = shapes[name].shape
-    names = {
-        axis: plate for plate, axis in site.plates.items() if axis >= 0 and shape[axis] == reading.survey.plates[plate]
-    }
-    axes = layout.axes.get(name) or layout.value_axes.get(name)
-    if axes is None and (term := reading.chain.terms.get(name)) and site.kind == "observed":
-        elements = term.family.shape
-        axes = layout.term_axes[name] if shape[: len(elements)] == elements else None
-    twin = name.removesuffix("_unobserved") + "_observed"  # from `obs_mask`
-    if axes is None and twin in shapes and shapes[twin].shape == shape:
-        return [dim.replace(twin, name) for dim in _dimension_names(reading, twin)]
-    if axes is not None:
-        names |= dict(zip(axes.series, layout.series_plates))
-    if (time := site.time_axis if axes is None else axes.time) is not None:
-        names[time] = "time" if shape[time] == len(reading.observed_rows) else f"{name}_time"
-    return [names.get(axis, f"{name}_dim_{axis}") for axis in range(len(shape))]
-
-
 def _without_masked(log_likelihood: Any, observations: Mapping[str, np.ndarray]) -> Any:
     """`loo` would count a zero as an observation, and fail on a NaN. So a site with gaps lists what was seen."""
     import xarray
@@ -99,7 +71,11 @@ def as_tree(datasets: Mapping[str, Any]) -> Any:
     import arviz  # slow to import, as xarray is
     import xarray
 
-    tree = xarray.DataTree.from_dict({name: data for name, data in datasets.items() if len(data)})
+    def without_slashes(data: Any) -> Any:
+        """A tree reads them as paths. NumPyro's `scope` puts them in names."""
+        return data.rename({name: name.replace("/", ".") for name in {*data.variables, *data.dims} if "/" in name})
+
+    tree = xarray.DataTree.from_dict({name: without_slashes(data) for name, data in datasets.items() if len(data)})
     return arviz.from_datatree(tree) if arviz.__version__.startswith("0.") else tree
 
 
@@ -116,12 +92,11 @@ def build_tree(
 
     def dataset(variables: Mapping[str, tuple[list[str], Any]]) -> Any:
         data = xarray.Dataset(variables, attrs={"inference_library": "numpyro_vkf", **attrs})
-        return data.assign_coords({dim: labels.coords.get(str(dim), np.arange(n)) for dim, n in data.sizes.items()})
+        return data.assign_coords({dim: (dim, labels.coords.get(dim, np.arange(n))) for dim, n in data.sizes.items()})
 
     def of_sites(arrays: Mapping[str, Any], leading: list[str]) -> Any:
-        names = {name: [*leading, *(labels.dims.get(name) or _dimension_names(reading, name))] for name in arrays}
-        order = [name for name in reading.survey.sites if name in arrays]
-        return dataset({name: (names[name][: arrays[name].ndim], arrays[name]) for name in order})
+        names = {name: [*leading, *dims] for name, dims in labels.dims.items() if name in arrays}
+        return dataset({name: (dims[: arrays[name].ndim], arrays[name]) for name, dims in names.items()})
 
     datasets = {name: of_sites(arrays, _SAMPLE_DIMS) for name, arrays in groups.items()}
     observations = reading.observations()
@@ -129,7 +104,4 @@ def build_tree(
     datasets["log_likelihood"] = _without_masked(datasets["log_likelihood"], observations)
     by_series = [*_SAMPLE_DIMS, *reading.layout.series_plates]
     datasets["sample_stats"] = dataset({name: (by_series[: x.ndim], x) for name, x in statistics.items()})
-    if unknown := labels.coords.keys() - {dim for data in datasets.values() for dim in data.sizes}:
-        known = sorted({str(dim) for data in datasets.values() for dim in data.sizes})
-        raise ValueError(f"`coords` labels {sorted(unknown)}, but the dimensions are {known}. `dims` renames them.")
     return as_tree(datasets)

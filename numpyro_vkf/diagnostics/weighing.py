@@ -11,7 +11,7 @@ from jax import Array
 
 from numpyro_vkf.chunks import with_progress
 from numpyro_vkf.diagnostics.subject import Subject
-from numpyro_vkf.inference.importance import BATCH, Latents, LogWeights, weighted_batch
+from numpyro_vkf.inference.importance import BATCH, Latents, weighted_batch
 from numpyro_vkf.inference.start import Start
 
 _CONSTANT = 0.1  # nats between the largest and the smallest of weights that differ by rounding alone
@@ -157,7 +157,7 @@ def weigh(
         (vector, coefficients, path), log_weights, kept = jax.device_get((latents, log_weights, kept))
         batches.append((vector, np.concatenate([coefficients, path[:, 0]], -1), path[:, rows], log_weights, kept))
     *draws, log_weights, kept = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-    (vectors, heads, paths), (prior, own, evidence) = map(_standardised, draws), LogWeights(*map(_finite, log_weights))
+    (vectors, heads, paths), (prior, own, evidence) = map(_standardised, draws), map(_finite, log_weights)
 
     by_series = _centred_by_batch(own - evidence) if posterior.centre.size else own
     of_series, of_globals, problem = _evenness(by_series, heads, paths)[0], None, None
@@ -169,10 +169,12 @@ def weigh(
         of_globals, weights = _evenness(_centred_by_batch(prior + evidence.sum(1))[:, None], vectors[:, None], None)
         problem = _globals_problem(subject, of_globals, weights[0], vectors)
     problems = problem, _series_problems(subject, of_series)
-    if (lost := np.mean(~np.isfinite(log_weights.prior + log_weights.series.sum(1)))) > _MOST_LOST:
+    if (lost := np.mean(~np.isfinite(log_weights.prior[:, None] + log_weights.series), 0).max()) > _MOST_LOST:
         problems[1].append(
             f"The model's density overflows, or is lost in rounding, at {lost:.0%} of the draws. Tighten the priors, "
             "or use float64 with `numpyro.enable_x64()`."
         )
+    is_lost = ~np.isfinite(log_weights.prior[:, None] + log_weights.series)
+    joint, by_series = np.where(is_lost.any(1), -np.inf, joint), np.where(is_lost, -np.inf, by_series)
     weighing = Weighing(joint[:count], by_series[:count], float(elbo), of_globals, of_series, *problems)
     return weighing, jax.tree.map(lambda x: x[:count], kept)

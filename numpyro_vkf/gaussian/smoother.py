@@ -65,7 +65,7 @@ def smooth(factors: Factors, transition: Transition) -> Smoothed:
 
     last, later, eliminated = either(length, series * size**2, in_turn, at_once)
     future = jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), last, later)
-    rule, opening = solve(eliminated), solve(retreat(last, *first, size)[1])
+    rule, opening = solve(eliminated), solve(retreat(last, first[0], first[1], size)[1])
     policy = Policy(opening.shift, opening.scale, rule.shift, rule.gain, rule.scale)
     return Smoothed(policy, opening.log_evidence + rule.log_evidence.sum(0), future)
 

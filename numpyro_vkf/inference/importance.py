@@ -65,8 +65,12 @@ def series_log_weights(posterior: Posterior, shared: Shared, given: Given, noise
         cells += term.placement.total(term.family.log_density(at.densities[name], coordinates))
     rounded = move if all(is_measured[name] for name, t in chain.terms.items() if t.family.is_latent) else path
     spacing = jnp.finfo(path.dtype).eps * rounded * jnp.exp(-given.conditional.policy.log_scales())
-    is_dense = largest(jnp.mean((spacing * chain.latent_slots()) ** 2, 0)) < _LARGEST_SPACING**2
-    return jnp.where(is_dense, cells.sum(0) - log_density, jnp.nan), path
+    is_sound = largest(jnp.mean((spacing * chain.latent_slots()) ** 2, 0)) < _LARGEST_SPACING**2
+    if not chain.has_affine_transition:  # the search for the path's states may have given up
+        states = path[1:, :, : chain.states]
+        defect = jnp.abs(at.following[:-1] - states) - 1e-3 * (jnp.abs(states) + jnp.abs(states).mean(0))
+        is_sound &= largest(defect.max(0)) <= 0
+    return jnp.where(is_sound, cells.sum(0) - log_density, jnp.nan), path
 
 
 def is_exact_given_globals(posterior: Posterior) -> bool:
@@ -89,7 +93,8 @@ def weighted_batch(posterior: Posterior, start: Start, key: Array) -> tuple[Late
 
         def weigh(noise: Noise) -> tuple[Array, Array, Array]:
             own = condition_on(posterior, shared, noise.coefficients) if posterior.chain.coefficients else given
-            return *series_log_weights(posterior, shared, own, noise.path), own.coefficients
+            log_weights, path = series_log_weights(posterior, shared, own, noise.path)
+            return log_weights, path, own.coefficients
 
         noises = jax.tree.map(lambda own, rest: jnp.concatenate([own[None], rest]), noise, common_noise)
         log_weights, paths, coefficients = lax.map(weigh, noises)

@@ -14,6 +14,8 @@ from jax import Array, lax
 
 from numpyro_vkf.compiling import jit_for, jit_once
 from numpyro_vkf.gaussian.linalg import matvec
+from numpyro_vkf.gaussian.smoother import Policy
+from numpyro_vkf.inference.conditional import Conditional
 from numpyro_vkf.inference.globals import GlobalPosterior
 from numpyro_vkf.inference.importance import (
     BATCH,
@@ -28,6 +30,7 @@ from numpyro_vkf.inference.start import Start
 
 QUARTER_TURN = jnp.pi / 2  # takes a standard normal to an independent one
 _AXIS_SCALE = 1.5
+_GIVEN_AXES = Given(0, 0, Conditional(1, 1, Policy(0, 0, 1, 1, 1), 1), 1)  # type: ignore[arg-type]  # of the series
 _BRIEF_EFFORT = Effort(8, 0.1)  # any effort is exact, and a wild proposal would hold up every chain
 _FIXED_EFFORT = Effort(4, 0.0)  # so that no series' conditional depends on another's coefficients
 
@@ -89,8 +92,9 @@ def _effort(posterior: Posterior) -> Effort:
 def _state_at(posterior: Posterior, start: Start, noise: Noise) -> State:
     shared = draw_globals(posterior, start, noise.globals_)
     given = condition_on(posterior, shared, noise.coefficients, _effort(posterior))
-    weights = series_log_weights(posterior, shared, given, noise.path)
-    return State(noise, shared, given, prior_log_weight(posterior, shared), *weights)
+    series, path = series_log_weights(posterior, shared, given, noise.path)
+    series = jnp.where(jnp.isnan(series), -jnp.inf, series)  # so that any sound move leaves it
+    return State(noise, shared, given, prior_log_weight(posterior, shared), series, path)
 
 
 def _propose_one(key: Array, globals_: GlobalPosterior, now: Array) -> tuple[Array, Array]:
@@ -127,24 +131,13 @@ def _move_globals(
 
 
 def _by_series(is_taken: Array, trial: State, state: State) -> State:
-    def choose(new: Any, old: Any, axis: int) -> Any:
+    def choose(axis: int, new: Any, old: Any) -> Any:
         return jax.tree.map(lambda a, b: jnp.where(is_taken.reshape(-1, *[1] * (a.ndim - axis - 1)), a, b), new, old)
 
-    noise = state.noise._replace(
-        coefficients=choose(trial.noise.coefficients, state.noise.coefficients, 0),
-        path=choose(trial.noise.path, state.noise.path, 1),
-    )
-    given = state.given if trial.given is state.given else _given_by_series(choose, trial.given, state.given)
-    series, path = choose(trial.series, state.series, 0), choose(trial.path, state.path, 1)
+    given = state.given if trial.given is state.given else jax.tree.map(choose, _GIVEN_AXES, trial.given, state.given)
+    noise = Noise(state.noise.globals_, *map(choose, (0, 1), trial.noise[1:], state.noise[1:]))
+    series, path = choose(0, trial.series, state.series), choose(1, trial.path, state.path)
     return state._replace(noise=noise, given=given, series=series, path=path)
-
-
-def _given_by_series(choose: Any, new: Given, old: Given) -> Given:
-    """Series are on axis 1 of what runs over time, and on axis 0 of the rest."""
-    later = [g.conditional._replace(policy=g.conditional.policy[2:]) for g in (new, old)]
-    conditional, policy = choose(*later, 1), old.conditional.policy
-    policy = policy._make([*choose(new.conditional.policy[:2], policy[:2], 0), *conditional.policy])
-    return Given(*choose(new[:2], old[:2], 0), conditional._replace(policy=policy), choose(new.shape, old.shape, 1))
 
 
 def _move_heads(posterior: Posterior, state: State, tuning: Tuning, key: Array) -> tuple[State, Array]:

@@ -22,8 +22,13 @@ _ORDER = Steps(1, 1, 2)  # of the error in a step's angle
 _AXIS_SHARES = 0.15, 0.4  # at first, and once the chains have mixed slowly
 _MOST_LEAPFROGS, _MOST_THINNING = 32, 16
 _WANTED_SHARE, _LEAST_SHARE = 0.25, 0.1  # of the draws that are effective, in the worst coordinate
-_WATCHED = 600  # coordinates of the series
+_WATCHED = 400  # coordinates of the paths, or two steps of each series
+_LEAST_ACCEPTANCE = 0.05
 _STRAY = 0.01  # on new data, the chance that a series stays where the last globals left it
+_REMEDY = (
+    "The guide is too far from the posterior to serve as coordinates. Train it for longer and see what `check` says; "
+    "failing that, use NUTS."
+)
 
 
 class Mixing(NamedTuple):
@@ -49,7 +54,11 @@ def _retuned(tuning: Tuning, noise: np.ndarray, chances: Steps, keeps_globals: b
     tuning = tuning._replace(angles=angles, leapfrogs=leapfrogs)
     if keeps_globals:
         moved = min(rates.paths.min(), rates.heads.min() if np.isfinite(chances.heads).any() else 1.0)
-        sweeps = math.ceil(math.log(_STRAY) / math.log1p(-max(moved, 0.25))) if np.isfinite(chances.paths).any() else 1
+        sweeps = (
+            math.ceil(math.log(_STRAY) / math.log1p(-max(moved, _LEAST_ACCEPTANCE)))
+            if np.isfinite(chances.paths).any()
+            else 1
+        )
         return tuning._replace(sweeps=max(2, sweeps))
     if not (size := noise.shape[-1]):
         return tuning
@@ -64,11 +73,11 @@ def _retuned(tuning: Tuning, noise: np.ndarray, chances: Steps, keeps_globals: b
 
 
 def _watched(latents: Latents) -> np.ndarray:
-    """(chains, draws, coordinates): every global, and an even sample of the rest that begins with each series' head."""
-    heads, rows = np.concatenate([latents.coefficients, latents.path[:, :, 0]], -1), latents.path[:, :, 1:]
-    flat = (x.reshape(*x.shape[:2], -1) for x in (heads, rows))
-    some = (x[..., np.random.default_rng(0).permutation(x.shape[-1])[: _WATCHED // 2]] for x in flat)
-    return np.concatenate([latents.vector, *some], -1)
+    """(chains, draws, coordinates): the globals, and of every series its head and some steps of its path."""
+    (chains, draws, steps, series, size), path = latents.path.shape, latents.path
+    rows = np.unique(np.linspace(1, steps - 1, max(2, _WATCHED // (series * size))).astype(int))
+    parts = latents.vector, latents.coefficients, path[:, :, 0], path[:, :, rows]
+    return np.concatenate([x.reshape(chains, draws, x[0, 0].size) for x in parts], -1)
 
 
 def _mixing(watched: np.ndarray) -> Mixing:
@@ -118,6 +127,9 @@ def run_chains(
         if done >= _WARM_UP_BATCHES[0] and not (is_moving or is_shrinking):
             break
 
+    if keeps_globals and _rate(chances.paths, 1.0).min() < _LEAST_ACCEPTANCE:  # fresh globals would hide it from R-hat
+        raise InferenceError(f"The chains hardly move in some series. {_REMEDY}")
+
     def sample() -> Any:
         batches = []
         for _ in progress(range(math.ceil(draws / BATCH))):
@@ -135,8 +147,7 @@ def run_chains(
         if thinning == _MOST_THINNING:
             raise InferenceError(
                 f"The chains did not mix in {thinning * draws} sweeps each: R-hat is {mixing.r_hat:.2f}, with "
-                f"{mixing.effective_draws:.0f} effective draws. The guide is too far from the posterior to serve as "
-                "coordinates. Train it for longer and see what `check` says; failing that, use NUTS."
+                f"{mixing.effective_draws:.0f} effective draws. {_REMEDY}"
             )
         tuning = tuning._replace(axis_share=_AXIS_SHARES[1])
         found = jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, 1::2], found, sample())

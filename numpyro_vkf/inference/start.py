@@ -61,6 +61,6 @@ def find_start(target: Target, also: Start | None = None, *, with_scores: bool =
         best, disagreement = search(start.complete(target), start.reference)
         start, _ = Start(best, start.coefficients).refit(target)
     start = start._replace(reference=settle(start.complete(target), start.reference, FROM_SCRATCH))
-    if with_scores:
+    if with_scores and start.coefficients is not None:
         start = start._replace(scores=score_profile(target, start.coefficients, start.reference))
     return start, disagreement

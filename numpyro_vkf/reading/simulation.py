@@ -49,7 +49,7 @@ def simulator(traced: TracedModel) -> Callable[[Array], tuple[dict[str, Array], 
 
     @jax.jit
     def simulate(key: Array) -> tuple[dict[str, Array], dict[str, Array]]:
-        given = {name: jnp.zeros(x.shape, x.dtype) for name, x in latents.items()}
+        given: dict[str, Any] = {name: jnp.zeros(x.shape, x.dtype) for name, x in latents.items()}
         given |= {KEY: jax.random.bits(key, (2,), jnp.uint32), AHEAD: ahead}
         outputs = run_model(traced.model, given, traced.survey)
         return outputs.unconstrained, outputs.drawn

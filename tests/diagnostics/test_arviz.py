@@ -10,11 +10,12 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpyro import plate, sample
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import log_likelihood
 
-from numpyro_vkf import ModelError, PoorFitWarning, to_arviz
+from numpyro_vkf import AutoVKF, ModelError, PoorFitWarning, check, to_arviz
 from tests.diagnostics.models import Y, exact_level, fitted_level, level
-from tests.helpers import KEY, fit, noisy_walk
+from tests.helpers import KEY, fit, noisy_walk, untrained
 
 pytestmark = pytest.mark.xdist_group("diagnostics")
 plt.switch_backend("agg")
@@ -45,7 +46,7 @@ def run_arviz(tree, other, tmp_path):
 
 
 def test_axes_are_named_by_what_they_are_and_gaps_are_left_out(tmp_path):
-    seen, dates = jnp.eye(6) == 0, pd.date_range("2020-01-01", periods=6)
+    seen, dates = jnp.eye(6) == 0, pd.date_range("2020-01-01", periods=6, name="date")
     guide, params = fit(model, y := np.where(seen, noisy_walk((6, 6)), np.nan), seen)
     tree = to_arviz(guide, KEY, params, model_args=(y, seen), num_draws=230, coords={"time": dates})
     posterior, observed, pointwise = tree["posterior"], tree["observed_data"]["y"], tree["log_likelihood"]["y"]
@@ -66,8 +67,10 @@ def test_axes_are_named_by_what_they_are_and_gaps_are_left_out(tmp_path):
     assert renamed["posterior"]["effect"].dims == ("chain", "draw", "weekday")
     other = to_arviz(guide, jax.random.key(1), params, num_draws=230, coords={"time": dates})
     assert run_arviz(tree, other, tmp_path).pareto_k.size == 30
-    with pytest.raises(ValueError, match=r"labels \['date'\].*'time'"):
+    with pytest.raises(ValueError, match="6 labels for 'date'.*'time': 6"):
         to_arviz(guide, KEY, params, num_draws=10, coords={"date": dates})
+    with pytest.raises(ValueError, match="a name for each axis of 'effect'"):
+        to_arviz(guide, KEY, params, num_draws=10, dims={"effect": "w"})
 
 
 def test_weights_and_log_likelihood_are_the_models_own(tmp_path):
@@ -83,6 +86,28 @@ def test_weights_and_log_likelihood_are_the_models_own(tmp_path):
     assert run_arviz(tree, other, tmp_path).pareto_k.dims == ("time",)
 
 
+def test_scopes_vector_observations_and_obs_mask_with_no_globals():
+    def model(y, counts, seen):
+        def step(previous, inputs):
+            z = sample("z", dist.Normal(previous, 0.3))
+            with numpyro.handlers.scope(prefix="sensor"):
+                sample("y", dist.MultivariateNormal(z * jnp.ones(2), 0.2 + jnp.eye(2)), obs=inputs[0])
+            sample("count", dist.NegativeBinomial2(jnp.exp(z), 5.0), obs=inputs[1], obs_mask=inputs[2])
+            return z, None
+
+        scan(step, 0.0, (y, counts, seen))
+
+    data, guide = (noisy_walk((12, 2), 0.1, 1.0), np.arange(12) % 3, np.arange(12) % 4 > 0), AutoVKF(model)
+    tree = to_arviz(guide, KEY, untrained(guide), model_args=data, num_draws=200)
+    pointwise, z = tree["log_likelihood"], tree["posterior"]["z"].values
+    expected = dist.MultivariateNormal(z[..., None] * np.ones(2), 0.2 + np.eye(2)).log_prob(data[0])
+    np.testing.assert_allclose(pointwise["sensor.y"], expected, atol=1e-4)
+    assert pointwise["sensor.y"].dims[2:] == tree["posterior"]["count"].dims[2:] == ("time",)
+    assert list(pointwise["count_observed_time"].values) == list(np.flatnonzero(data[2]))
+    ranks = check(guide, KEY, untrained(guide), model_args=data, num_draws=200).prediction_ranks
+    assert ranks["sensor/y"].shape == (12, 2) and (np.isfinite(ranks["count_observed"]) == data[2]).all()
+
+
 def test_poor_weights_warn():
     guide, params = fitted_level()
     with pytest.warns(PoorFitWarning, match="globals are too uneven.*refine"):
@@ -91,5 +116,5 @@ def test_poor_weights_warn():
 
 def test_too_many_numbers_are_refused_at_once():
     guide, params = fitted_level()
-    with pytest.raises(ModelError, match="some of the series at a time, or ask for fewer draws"):
+    with pytest.raises(ModelError, match="fewer draws, or pass some of the series"):
         to_arviz(guide, KEY, params, num_draws=10**8)

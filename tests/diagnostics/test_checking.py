@@ -50,6 +50,16 @@ def test_new_data_are_judged_given_the_globals():
     assert "weights of the globals" in judged.problems[0]
 
 
+def test_params_know_their_data_after_a_restart_and_whatever_the_guide_has_seen():
+    (_, params), other = fitted_level(), noisy_walk(40, seed=7)
+    svi = SVI(level, guide := AutoVKF(level), optax.adam(0.01), Trace_ELBO())
+    resumed = svi.get_params(svi.init(KEY, other, init_params=params))
+    is_new = [
+        check(guide, KEY, p, model_args=(y,), num_draws=200).is_new_data for p in (params, resumed) for y in (Y, other)
+    ]
+    assert is_new == [False, True, True, False]
+
+
 def test_an_exact_fit_passes_and_its_prediction_ranks_are_kalmans():
     def model(y):
         with plate("series", y.shape[1]):
