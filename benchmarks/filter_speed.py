@@ -19,7 +19,7 @@ from numpyro import plate, sample
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import SVI, Trace_ELBO
 
-from benchmarks.scalar_models import CASES
+from benchmarks.scalar_models import CASES, Case
 from benchmarks.timing import race, rms_error
 from numpyro_vkf import AutoVKF
 from numpyro_vkf.reference import kalman_filter
@@ -139,10 +139,8 @@ def volatility() -> None:
     report(f"{SERIES} volatility series of {STEPS} steps", seconds, errors)
 
 
-@jax.jit
-def extended_kalman_step(belief: tuple[Array, Array], y: Array) -> tuple[tuple[Array, Array], Array]:
-    """For the sparse counts: the next belief, and the log predictive density."""
-    case = CASES["sparse-counts"]
+def extended_kalman_step(case: Case, belief: tuple[Array, Array], y: Array) -> tuple[tuple[Array, Array], Array]:
+    """The next belief, and the log predictive density."""
     mean, slope = case.transition(belief[0]).mean, jax.jacfwd(lambda z: case.transition(z).mean)(belief[0])
     covariance = slope @ belief[1] @ slope.T + jnp.diag(case.transition(mean).variance)
     loading, predicted = jax.jacfwd(lambda z: case.observation(z).mean)(mean), case.observation(mean)
@@ -153,8 +151,12 @@ def extended_kalman_step(belief: tuple[Array, Array], y: Array) -> tuple[tuple[A
 
 
 def update() -> None:
-    model = CASES["sparse-counts"]
-    y = model.simulate(STEPS, 1)[0]
+    one_update("linear", Case(lambda z: dist.Normal(MEMORY * z, STEP_SD), lambda z: dist.Normal(z, NOISE_SD)))
+    one_update("count", CASES["sparse-counts"])
+
+
+def one_update(kind: str, model: Case) -> None:
+    y, step = model.simulate(STEPS, 1)[0], jax.jit(partial(extended_kalman_step, model))
     (guide, params), rows = ready(model, y), y[:, None]
     first = guide.filter(params, rows[0])
 
@@ -162,15 +164,15 @@ def update() -> None:
         now = first
         return [np.asarray((now := guide.update(params, now, row)).mean["z"]) for row in rows[1:]]
 
-    def theirs(start: tuple = extended_kalman_step((jnp.zeros(1), jnp.eye(1)), rows[0])[0]) -> list:
+    def theirs(start: tuple = step((jnp.zeros(1), jnp.eye(1)), rows[0])[0]) -> list:
         belief = start
-        return [np.asarray((belief := extended_kalman_step(belief, row)[0])[0]) for row in rows[1:]]
+        return [np.asarray((belief := step(belief, row)[0])[0]) for row in rows[1:]]
 
     results, seconds = race({"AutoVKF": ours, "Extended Kalman": theirs}, rounds=15)
     exact = jax.tree.map(lambda x: x[1:], model.exact(y).filtered)
     errors = {name: rms_error(means, exact) for name, means in results.items()}
     report(
-        "One update of one count series, with its mean read", {n: x / (STEPS - 1) for n, x in seconds.items()}, errors
+        f"One update of one {kind} series, with its mean read", {n: x / (STEPS - 1) for n, x in seconds.items()}, errors
     )
 
 

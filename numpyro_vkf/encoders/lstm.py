@@ -33,12 +33,15 @@ def run_lstm(
 
     def step(state: tuple[Array, Array], drive: Array) -> tuple[tuple[Array, Array], Array]:
         hidden, cell = state
-        write, keep, show, candidate = jnp.split(drive + jnp.matmul(hidden, from_hidden, precision="highest"), 4, -1)
-        cell = jax.nn.sigmoid(keep) * cell + jax.nn.sigmoid(write) * jnp.tanh(candidate)
-        hidden = jax.nn.sigmoid(show) * jnp.tanh(cell)
+        # sigmoid(x) = (1 + tanh(x / 2)) / 2, so one pass of tanh serves all four.
+        squashed = jnp.tanh(halves * (drive + jnp.matmul(hidden, from_hidden, precision="highest")))
+        write, keep, show, candidate = jnp.split(squashed, 4, -1)
+        cell = 0.5 * ((1 + keep) * cell + (1 + write) * candidate)
+        hidden = 0.5 * (1 + show) * jnp.tanh(cell)
         return (hidden, cell), hidden
 
     drives = jnp.matmul(inputs, from_input, precision="highest")
+    halves = np.repeat([0.5, 0.5, 0.5, 1.0], len(from_hidden)).astype(drives.dtype)
     memory = jnp.zeros((2, *inputs.shape[1:-1], len(from_hidden)), drives.dtype) if memory is None else memory
 
     def in_turn() -> tuple[Any, Array]:

@@ -213,6 +213,8 @@ def draw(posterior: Posterior, start: Start, key: Array) -> tuple[dict[str, Arra
 
 def map_in_chunks(function: Any, inputs: Any, chunk: int) -> Any:
     """`lax.map` with one compiled shape: the last chunk is filled with repeats."""
+    if chunk == 1:  # a batch axis would only add copies
+        return lax.map(function, inputs)
     count = len(jax.tree.leaves(inputs)[0])
     index = jnp.arange(math.ceil(count / chunk) * chunk).reshape(-1, chunk) % count
     results = lax.map(jax.vmap(function), jax.tree.map(lambda x: x[index], inputs))
@@ -224,7 +226,8 @@ def _runs(posterior: Posterior, start: Start, key: Array, count: int, mirrored: 
 
 
 @jit_for(_runs, static_argnums=[3, 4])
-def _draw_many(posterior: Posterior, start: Start, key: Array, count: int, mirrored: bool) -> dict[str, Array]:
+def _draw_many(posterior: Posterior, start: Start, key: Array, count: int, mirrored: bool) -> tuple[dict, dict]:
+    """The draws, and how many of each latent site's hold NaN."""
     index = jnp.arange(count)
     keys = jax.random.split(key, count)[index // 2 if mirrored else index]
     signs = jnp.where(mirrored & (index % 2 == 1), -1.0, 1.0)
@@ -234,12 +237,9 @@ def _draw_many(posterior: Posterior, start: Start, key: Array, count: int, mirro
         noise = standard_noise(posterior, *key_and_sign)
         return _finish(posterior, *before_path(noise), noise.path, key_and_sign[0])[0]
 
-    return map_in_chunks(one, (keys, signs), posterior.chunk(count))
-
-
-@jit_once
-def _count_nans(draws: dict[str, Array]) -> dict[str, Array]:
-    return {name: jnp.isnan(x).any(range(1, x.ndim)).sum() for name, x in draws.items()}
+    draws = map_in_chunks(one, (keys, signs), posterior.chunk(count))
+    latent = [name for name, term in posterior.chain.terms.items() if term.family.is_latent and name in draws]
+    return draws, {name: jnp.isnan(draws[name]).any(range(1, draws[name].ndim)).sum() for name in latent}
 
 
 def _require_numbers(counts: dict[str, Array]) -> None:
@@ -252,7 +252,6 @@ def finite_draws(
     posterior: Posterior, start: Start, key: Array, count: int, *, mirrored: bool = False
 ) -> dict[str, Array]:
     """Independent draws, or pairs of mirror images, which pin a median down far better."""
-    draws = _draw_many(posterior, start, key, count, mirrored)
-    latent = [name for name, term in posterior.chain.terms.items() if term.family.is_latent and name in draws]
-    require(_require_numbers, _count_nans({name: draws[name] for name in latent}))
+    draws, nans = _draw_many(posterior, start, key, count, mirrored)
+    require(_require_numbers, nans)
     return draws

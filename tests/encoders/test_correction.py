@@ -38,7 +38,9 @@ def test_the_reported_density_is_that_of_the_draws(monkeypatch):
     guide = AutoVKF(model)
 
     def draw(noise):
-        monkeypatch.setattr(posterior, "_draw_globals", lambda p, *_: (p.target(p.centre), 0.0, (None, noise)))
+        monkeypatch.setattr(
+            posterior, "standard_noise", lambda p, _: posterior.Noise(p.centre, jnp.zeros((1, 0)), noise)
+        )
         log_q, trace = log_density(handlers.seed(guide, KEY), (y,), {}, params)
         return trace["pushes"]["value"], log_q
 
