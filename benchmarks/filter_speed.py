@@ -39,7 +39,15 @@ def guide_jobs(guide: AutoVKF, params: dict, *data: Any) -> dict:
         now = guide.filter(params, *data)
         return now.mean["z"], now.pair_covariance, now.log_predictive
 
-    return {"AutoVKF, jitted": partial(jax.jit(moments), params, *data), "AutoVKF": partial(moments, params, *data)}
+    def on_unread_data() -> tuple:
+        guide.data_sets._latest = None  # so that it probes the model's structure and checks the data again
+        return moments(params, *data)
+
+    return {
+        "AutoVKF, jitted": partial(jax.jit(moments), params, *data),
+        "AutoVKF, a first call on the data": on_unread_data,
+        "AutoVKF, a later call": partial(moments, params, *data),
+    }
 
 
 def report(title: str, seconds: dict[str, float], errors: dict[str, float]) -> None:
@@ -132,7 +140,7 @@ def volatility() -> None:
     model = CASES["volatility"]
     y = jnp.asarray(model.simulate(STEPS, SERIES)[0])
     exact, jobs = model.exact(y[:, :SCORED]).filtered, guide_jobs(*ready(model, y[:, :10]), y)
-    ours = rms_error(jobs["AutoVKF"]()[0][:, :SCORED], exact)
+    ours = rms_error(jobs["AutoVKF, jitted"]()[0][:, :SCORED], exact)
     count = round(1000 * (rms_error(bootstrap_filter(y[:, :SCORED], 1000)[0], exact) / ours) ** 2)
     results, seconds = race(jobs | {f"{count} particles": partial(bootstrap_filter, y, count)}, rounds=1)
     errors = {name: rms_error(found[0][:, :SCORED], exact) for name, found in results.items()}

@@ -131,4 +131,4 @@ class Answers(NamedTuple):
 
         roles = set(self.data_sets.roles.values())
         is_one_filter = bool(roles) and roles <= {"path", "initial"}  # where others need a bank of 64 or more
-        return self._by_chunk(job, arguments, _FILTERED_AT_ONCE * (8 if is_one_filter else 1), axes_of=series_axes)
+        return self._by_chunk(job, arguments, _FILTERED_AT_ONCE * (16 if is_one_filter else 1), axes_of=series_axes)

@@ -82,7 +82,9 @@ class AutoVKF(AutoGuide):
         posterior = posterior_from(data, self._declare_params(data, predicting), self.encoder, self.prefix)
         values, log_density = draw(posterior, self._start(data, posterior, predicting), numpyro.prng_key())
 
-        numpyro.factor(f"{self.prefix}_log_density", log_density)
+        # As `numpyro.factor` does, which fails if ArviZ 1 was imported first and has loaded NumPyro lazily.
+        unit = dist.Unit(log_density)
+        numpyro.sample(f"{self.prefix}_log_density", unit, obs=unit.sample(None), infer={"is_auxiliary": True})
         sites = data.reading.survey.sites
         return {
             name: numpyro.sample(name, dist.Delta(values[name], event_dim=sites[name].event_dim, validate_args=False))

@@ -50,6 +50,16 @@ def _times(time: ArrayLike | None, fit: Any, length: int) -> np.ndarray:
     return np.arange(length) if time is None else np.asarray(time)
 
 
+def _labelled(ax: "Axes", site: str, time: np.ndarray) -> "Axes":
+    from matplotlib.dates import ConciseDateFormatter
+
+    if time.dtype.kind == "M":
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    ax.set_ylabel(site)
+    ax.legend(ncols=4)
+    return ax
+
+
 def plot_path(
     fit: Any,
     site: str,
@@ -83,9 +93,7 @@ def plot_path(
         ax.plot(time, _line(data, index), label="data", **_DOTS)
     if truth is not None:
         ax.plot(time, _line(truth, index), color="black", linewidth=1, label="truth")
-    ax.set_ylabel(site)
-    ax.legend(ncols=4)
-    return ax
+    return _labelled(ax, site, time)
 
 
 def plot_filter(filtered: Any, smoothed: Any, site: str, *, filter_index: Any = None, **options: Any) -> "Axes":
@@ -134,9 +142,7 @@ def plot_forecast(
         ax.fill_between(after, low, high, color=color.get_color(), alpha=0.2, linewidth=0)
     if truth is not None:
         ax.plot(after, _line(truth, index), color="black", linewidth=1, label="truth")
-    ax.set_ylabel(site)
-    ax.legend(ncols=3)
-    return ax
+    return _labelled(ax, site, after)
 
 
 def plot_training(losses: ArrayLike, *, log_evidence: float | None = None, ax: "Axes | None" = None) -> "Axes":

@@ -132,7 +132,7 @@ def run_filter(
             jnp.where(is_settled[..., None], path, moved),
             by_cell(is_settled, spreads, by_cell(is_lost, prior_spreads, moved_spreads)),
             change * (_TOLERANCE / tolerance),
-            rounding(chain, expansion, path),
+            lax.cond(is_settled.all(), lambda: rounding(chain, expansion, path), lambda: state[0].rounding),
             _handover(*jax.tree.map(lambda x: x[-1], (path, expansion.at.following, pairs, transition))),
         )
         latest = tilt, None if progress.roots is None else pairs.root
