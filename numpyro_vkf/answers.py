@@ -129,6 +129,6 @@ class Answers(NamedTuple):
             require(raise_for_strain, strain)
             return filtered
 
-        roles = set(self.data_sets.roles.values())
-        is_one_filter = bool(roles) and roles <= {"path", "initial"}  # where others need a bank of 64 or more
+        for_a_path = {f"{self.prefix}_{name}" for name in self.encoder.weight_names(has_coefficients=False)}
+        is_one_filter = self.params.keys() <= for_a_path  # globals or coefficients need a bank of 64 or more
         return self._by_chunk(job, arguments, _FILTERED_AT_ONCE * (16 if is_one_filter else 1), axes_of=series_axes)

@@ -12,29 +12,31 @@ from numpyro_vkf.eager import is_concrete
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SMALL_WORK = 3e6  # numbers in the arguments, times the runs
-
-# JAX 0.10 still has an older code generator for the CPU, which takes half as long.
-_ALWAYS = {"xla_cpu_use_fusion_emitters": False} if version("jaxlib").startswith("0.10.") else {}
+# JAX 0.10 still has an older code generator for the CPU, which takes half as long and gives slower code.
+_OLDER = {"xla_cpu_use_fusion_emitters": False} if version("jaxlib").startswith("0.10.") else {}
+_UNOPTIMISED = _OLDER | {"xla_backend_optimization_level": 0}
+_SMALL_WORK, _LARGE_WORK = 3e6, 3e8  # numbers in the arguments, times the runs
 
 
 def jit_for(runs: float | Callable[..., float], static_argnums: Sequence[int] = ()) -> Callable[[Function], Function]:
     """For a function that does its arguments' worth of work about `runs` times. `runs` may be a function of them."""
 
     def decorate(function: Function) -> Function:
-        nested, thorough, quick = (
+        thorough, moderate, quick = (
             jax.jit(function, static_argnums=static_argnums, compiler_options=options)
-            for options in (None, _ALWAYS, _ALWAYS | {"xla_backend_optimization_level": 0})
+            for options in (None, _OLDER, _UNOPTIMISED)
         )
 
         @wraps(function)
         def call(*args: Any) -> Any:
             leaves = jax.tree.leaves([arg for index, arg in enumerate(args) if index not in static_argnums])
             if not is_concrete(leaves):
-                return nested(*args)  # JAX takes compiler options only at the top level
+                return thorough(*args)  # JAX takes compiler options only at the top level
             work = sum(map(np.size, leaves)) * (runs(*args) if callable(runs) else runs)
             with jax.core.eval_context():
-                return (quick if work < _SMALL_WORK and jax.default_backend() == "cpu" else thorough)(*args)
+                if work > _LARGE_WORK or jax.default_backend() != "cpu":
+                    return thorough(*args)
+                return (quick if work < _SMALL_WORK else moderate)(*args)
 
         return cast(Function, call)
 
