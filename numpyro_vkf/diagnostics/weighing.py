@@ -1,7 +1,6 @@
-"""What importance weights say of a fit, and which of that is a problem."""
+"""Weighs a fit's draws, and says what is wrong with it."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,26 +9,14 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.chunks import with_progress
+from numpyro_vkf.diagnostics.evenness import Evenness, measure_evenness, standardised
 from numpyro_vkf.diagnostics.subject import Subject
 from numpyro_vkf.inference.importance import BATCH, Latents, weighted_batch
 from numpyro_vkf.inference.start import Start
 
-_CONSTANT = 0.1  # nats between the largest and the smallest of weights that differ by rounding alone
 _KEPT_NUMBERS, _KEPT_ROWS = 2**24, (4, 64)  # of the paths, to see how far the weights move them
-_LEAST_SHARE, _MOST_LOST = 0.1, 0.02  # of the draws
-_LARGEST_K, _EVEN_SHARE = 0.7, 0.25
-_LARGEST_STATIC_SHIFT, _LARGEST_PATH_SHIFT, _LARGEST_WIDENING = 0.25, 0.12, 1.45
-
-
-class Evenness(NamedTuple):
-    """Of some sets of weights, an entry each."""
-
-    pareto_k: np.ndarray
-    effective_draws: np.ndarray
-    gap: np.ndarray  # the log of the mean weight less the mean log weight: an estimate of KL(q, p)
-    shift: np.ndarray  # of the mean that the weights move most, in sds, less twice its Monte Carlo error
-    is_uneven: np.ndarray
-    is_shifted: np.ndarray
+_MOST_LOST = 0.02  # of the draws
+_LARGEST_WIDENING = 1.45
 
 
 class Weighing(NamedTuple):
@@ -44,56 +31,6 @@ class Weighing(NamedTuple):
     @property
     def problems(self) -> list[str]:
         return ([self.globals_problem] if self.globals_problem else []) + self.series_problems
-
-
-def _smooth(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pareto-smoothed, normalised weights (sets, draws), and each set's k."""
-    import arviz
-
-    weights, k = np.full(log_weights.shape, 1 / log_weights.shape[1]), np.zeros(len(log_weights))
-    if (varies := np.ptp(log_weights, 1) > _CONSTANT).any():
-        untied = log_weights[varies] + np.linspace(0, 1e-6, log_weights.shape[1])
-        untied = np.maximum(untied - untied.max(1, keepdims=True), np.linspace(-301, -300, untied.shape[1]))
-        with warnings.catch_warnings(action="ignore"):  # of a large k, which is reported
-            if arviz.__version__.startswith("0."):
-                smoothed, k[varies] = arviz.psislw(untied)
-            else:
-                from arviz_stats.base import array_stats
-
-                smoothed, k[varies] = array_stats.psislw(-untied)  # it takes a log likelihood
-        weights[varies] = np.exp(smoothed)
-    return weights, np.nan_to_num(k, nan=np.inf, posinf=np.inf)
-
-
-def _standardised(draws: np.ndarray) -> np.ndarray:
-    """Along axis 0. What varies by rounding alone becomes zero."""
-    mean, sd = draws.mean(0, dtype=float), draws.std(0, dtype=float)
-    return np.nan_to_num((draws - mean) / np.where(sd > 1e-6 * np.abs(mean), sd, np.inf))
-
-
-def _evenness(log_weights: np.ndarray, statics: np.ndarray, rows: np.ndarray | None) -> tuple[Evenness, np.ndarray]:
-    """For `log_weights` (draws, sets), standardised `statics` (draws, sets, k) and `rows` (draws, rows, sets, d)."""
-    (weights, k), count = _smooth(log_weights.T), len(log_weights)
-    effective, top = 1 / np.sum(weights**2, 1), log_weights.max(0)
-    gap = np.log(np.exp(log_weights - top).mean(0)) + top - log_weights.mean(0)
-    excess = weights - 1 / count
-
-    def shifts(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        shift = np.einsum("sn,n...sk->...sk", excess, draws)
-        return shift, np.einsum("sn,n...sk->...sk", excess**2, (draws - shift) ** 2)
-
-    shift, variance = shifts(statics)
-    shift = (np.abs(shift) - 2 * np.sqrt(variance)).max(-1, initial=0)
-    is_shifted = shift > _LARGEST_STATIC_SHIFT
-    if rows is not None:
-        moved, variance = shifts(rows)
-        along_path = np.sqrt((moved**2 - 2 * variance).mean(0).max(-1, initial=0))
-        shift, is_shifted = np.maximum(shift, along_path), is_shifted | (along_path > _LARGEST_PATH_SHIFT)
-    # A fitted k ignores scale, so it finds a heavy tail in ripples on even weights. Hill's estimate does not.
-    largest = np.sort(log_weights, 0)[-math.ceil(3 * count**0.5) - 1 :]
-    k = np.where(effective > _EVEN_SHARE * count, np.minimum(k, largest[1:].mean(0) - largest[0]), k)
-    is_uneven = (effective < _LEAST_SHARE * count) | (k > _LARGEST_K)
-    return Evenness(k, effective, gap, shift, is_uneven, is_shifted), weights
 
 
 def _centred_by_batch(log_weights: np.ndarray) -> np.ndarray:
@@ -127,7 +64,7 @@ def which_series(indices: np.ndarray, count: int) -> str:
     return f"series {', '.join(map(str, indices[:5]))}" + f" and {len(indices) - 5} more" * (len(indices) > 5)
 
 
-def _series_problems(subject: Subject, evenness: Evenness) -> list[str]:
+def _series_problems(subject: Subject, evenness: Evenness, lost: float) -> list[str]:
     remedy, count = "Train for longer, or call `refine`.", len(evenness.gap)
     if subject.posterior.inputs is not None:
         remedy = (
@@ -139,6 +76,11 @@ def _series_problems(subject: Subject, evenness: Evenness) -> list[str]:
     if (shifted := np.flatnonzero(evenness.is_shifted & ~evenness.is_uneven)).size:
         most = evenness.shift[shifted].max()
         problems.append(f"The means of {which_series(shifted, count)} are {most:.2f} sd off or more. {remedy}")
+    if lost > _MOST_LOST:
+        problems.append(
+            f"The model's density overflows, or is lost in rounding, at {lost:.0%} of the draws. Tighten the priors, "
+            "or use float64 with `numpyro.enable_x64()`."
+        )
     return problems
 
 
@@ -157,24 +99,21 @@ def weigh(
         (vector, coefficients, path), log_weights, kept = jax.device_get((latents, log_weights, kept))
         batches.append((vector, np.concatenate([coefficients, path[:, 0]], -1), path[:, rows], log_weights, kept))
     *draws, log_weights, kept = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-    (vectors, heads, paths), (prior, own, evidence) = map(_standardised, draws), map(_finite, log_weights)
+    (vectors, heads, paths), (prior, own, evidence) = map(standardised, draws), map(_finite, log_weights)
 
     by_series = _centred_by_batch(own - evidence) if posterior.centre.size else own
-    of_series, of_globals, problem = _evenness(by_series, heads, paths)[0], None, None
+    of_series, of_globals, problem = measure_evenness(by_series, heads, paths)[0], None, None
     joint, elbo = by_series.sum(1), own.sum(1).mean()
     if not subject.keeps_globals:
         joint = prior + own.sum(1)
         elbo = joint.mean()
     if subject.infers_globals:
-        of_globals, weights = _evenness(_centred_by_batch(prior + evidence.sum(1))[:, None], vectors[:, None], None)
-        problem = _globals_problem(subject, of_globals, weights[0], vectors)
-    problems = problem, _series_problems(subject, of_series)
-    if (lost := np.mean(~np.isfinite(log_weights.prior[:, None] + log_weights.series), 0).max()) > _MOST_LOST:
-        problems[1].append(
-            f"The model's density overflows, or is lost in rounding, at {lost:.0%} of the draws. Tighten the priors, "
-            "or use float64 with `numpyro.enable_x64()`."
+        of_globals, weights = measure_evenness(
+            _centred_by_batch(prior + evidence.sum(1))[:, None], vectors[:, None], None
         )
+        problem = _globals_problem(subject, of_globals, weights[0], vectors)
     is_lost = ~np.isfinite(log_weights.prior[:, None] + log_weights.series)
     joint, by_series = np.where(is_lost.any(1), -np.inf, joint), np.where(is_lost, -np.inf, by_series)
-    weighing = Weighing(joint[:count], by_series[:count], float(elbo), of_globals, of_series, *problems)
+    problems = _series_problems(subject, of_series, is_lost.mean(0).max())
+    weighing = Weighing(joint[:count], by_series[:count], float(elbo), of_globals, of_series, problem, problems)
     return weighing, jax.tree.map(lambda x: x[:count], kept)

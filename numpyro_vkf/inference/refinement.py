@@ -53,13 +53,9 @@ def _retuned(tuning: Tuning, noise: np.ndarray, chances: Steps, keeps_globals: b
     leapfrogs = min(_MOST_LEAPFROGS, math.ceil(0.9 * QUARTER_TURN / angles.paths.min()))
     tuning = tuning._replace(angles=angles, leapfrogs=leapfrogs)
     if keeps_globals:
-        moved = min(rates.paths.min(), rates.heads.min() if np.isfinite(chances.heads).any() else 1.0)
-        sweeps = (
-            math.ceil(math.log(_STRAY) / math.log1p(-max(moved, _LEAST_ACCEPTANCE)))
-            if np.isfinite(chances.paths).any()
-            else 1
-        )
-        return tuning._replace(sweeps=max(2, sweeps))
+        slowest = min((rate.min() for rate, made in zip(rates, chances) if np.isfinite(made).any()), default=0.9)
+        sweeps = math.log(_STRAY) / math.log1p(-max(slowest, _LEAST_ACCEPTANCE))
+        return tuning._replace(sweeps=max(2, math.ceil(sweeps)))
     if not (size := noise.shape[-1]):
         return tuning
     # The guide's own centre and shape count for as much as a sample that could estimate them.

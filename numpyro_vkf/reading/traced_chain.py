@@ -220,9 +220,8 @@ class TracedChain:
         if self.future is not None:
             program, inputs = self.future.program, inputs | {AHEAD: self.future.ahead}
         values, corrections, densities = program.run(inputs, select)
-        if self.future is None and not any(
-            KEY in sources for sources in jax.tree.leaves(program.graph.output_sources.values)
-        ):
+        draws_any = any(KEY in sources for sources in jax.tree.leaves(program.graph.output_sources.values))
+        if self.future is None and not draws_any:
             # The path holds every state, so the latent sites need no pass through time. Training uses only them.
             (latents, corrections, _), _ = program.run_cut(inputs, self._previous(path), select)
             values |= {name: latents[name] for name in corrections}
