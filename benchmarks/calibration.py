@@ -1,6 +1,6 @@
 """Simulation-based calibration on a linear model and on a count model, with the default settings.
 
-    python -m benchmarks.calibration [--simulations 200] [--out FOLDER]
+    python -m benchmarks.calibration [--simulations 100] [--out FOLDER]
 
 It prints each quantity's p-value under a Kolmogorov-Smirnov test of uniform ranks, and draws the ranks.
 """
@@ -34,7 +34,7 @@ def counts(y: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--simulations", type=int, default=200)
+    parser.add_argument("--simulations", type=int, default=100)
     parser.add_argument("--out", type=Path, default=Path("."))
     options, (figure, axes) = parser.parse_args(), plt.subplots(1, 2, figsize=(9, 3), sharey=True, layout="constrained")
     for ax, model in zip(axes, (linear, counts)):
