@@ -8,13 +8,6 @@ class ModelError(ValueError):
 class InferenceError(ValueError):
     """The model was read, but no posterior that can be trusted was found for these data."""
 
-    @staticmethod
-    def for_nan_draws(site: str, count: int) -> "InferenceError":
-        return InferenceError(
-            f"{count} draws of site '{site}' are NaN: the model is unstable at some plausible values of its "
-            "globals. Rule those out with tighter priors, or use float64 with `numpyro.enable_x64()`."
-        )
-
 
 class NotConvergedError(InferenceError):
     pass

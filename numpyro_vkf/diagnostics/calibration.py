@@ -22,7 +22,15 @@ from numpyro_vkf.diagnostics.trees import as_tree
 from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning
 from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.inference.importance import prior_log_weight, series_log_weights
-from numpyro_vkf.inference.posterior import Posterior, conditioner, map_in_chunks, path_given, standard_noise
+from numpyro_vkf.inference.posterior import (
+    Posterior,
+    conditioner,
+    count_nans,
+    map_in_chunks,
+    path_given,
+    require_numbers,
+    standard_noise,
+)
 from numpyro_vkf.inference.start import Start
 from numpyro_vkf.params import learned_from, param_names, posterior_from, starting_params
 from numpyro_vkf.reading.arguments import Arguments
@@ -145,9 +153,7 @@ def calibrate(
             data = read(handlers.condition(guide.model, observations))
             posterior = _fit(guide, data, training_key, optimiser, num_steps)
             found = _quantities(posterior, checked_start(data, posterior), truth, draw_key, tuple(sites.items()))
-            for name, values in (found := jax.device_get(found)).items():
-                if np.isnan(values).any():
-                    raise InferenceError.for_nan_draws(name, np.isnan(values).any(tuple(range(1, values.ndim))).sum())
+            require_numbers(count_nans(found := jax.device_get(found)))
         except (InferenceError, ModelError) as error:
             if len(refusals := [*refusals, error]) > _MOST_REFUSED * num_simulations:
                 raise InferenceError(

@@ -10,9 +10,8 @@ from jax import Array
 from numpyro_vkf.compiling import jit_for
 from numpyro_vkf.diagnostics.labels import Labels
 from numpyro_vkf.diagnostics.subject import Subject
-from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.inference.importance import Latents
-from numpyro_vkf.inference.posterior import map_in_chunks
+from numpyro_vkf.inference.posterior import count_nans, map_in_chunks, require_numbers
 from numpyro_vkf.reading.program import Program
 from numpyro_vkf.reading.simulation import data_sites, log_likelihoods, replicator
 
@@ -86,9 +85,7 @@ def build_tree(
     import xarray
 
     reading = subject.data.reading
-    for name in reading.roles:
-        if count := np.isnan(1.0 * (x := groups["posterior"][name])).any(tuple(range(2, x.ndim))).sum():
-            raise InferenceError.for_nan_draws(name, count)
+    require_numbers(count_nans({name: groups["posterior"][name] for name in reading.roles}, len(_SAMPLE_DIMS)))
 
     def dataset(variables: Mapping[str, tuple[list[str], Any]]) -> Any:
         data = xarray.Dataset(variables, attrs={"inference_library": "numpyro_vkf", **attrs})

@@ -239,13 +239,21 @@ def _draw_many(posterior: Posterior, start: Start, key: Array, count: int, mirro
 
     draws = map_in_chunks(one, (keys, signs), posterior.chunk(count))
     latent = [name for name, term in posterior.chain.terms.items() if term.family.is_latent and name in draws]
-    return draws, {name: jnp.isnan(draws[name]).any(range(1, draws[name].ndim)).sum() for name in latent}
+    return draws, count_nans({name: draws[name] for name in latent})
 
 
-def _require_numbers(counts: dict[str, Array]) -> None:
+def count_nans(draws: dict[str, Any], sample_axes: int = 1) -> dict[str, Any]:
+    """How many draws of each site hold NaN. Arrays on the host stay there."""
+    return {name: (x != x).any(tuple(range(sample_axes, x.ndim))).sum() for name, x in draws.items()}
+
+
+def require_numbers(counts: dict[str, Array]) -> None:
     for name, count in counts.items():
         if count:
-            raise InferenceError.for_nan_draws(name, int(count))
+            raise InferenceError(
+                f"{count} draws of site '{name}' are NaN: the model is unstable at some plausible values of its "
+                "globals. Rule those out with tighter priors, or use float64 with `numpyro.enable_x64()`."
+            )
 
 
 def finite_draws(
@@ -253,5 +261,5 @@ def finite_draws(
 ) -> dict[str, Array]:
     """Independent draws, or pairs of mirror images, which pin a median down far better."""
     draws, nans = _draw_many(posterior, start, key, count, mirrored)
-    require(_require_numbers, nans)
+    require(require_numbers, nans)
     return draws
