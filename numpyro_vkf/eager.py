@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def is_concrete(tree: Any) -> bool:
@@ -15,6 +16,12 @@ def is_spread(tree: Any) -> bool:
     """Whether some array lies on several devices."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array) and is_concrete(leaf)]
     return any(len(array.sharding.device_set) > 1 for array in arrays)
+
+
+def is_at_hand(leaves: list[Any]) -> bool:
+    """Whether NumPy can read them all, with no gathering."""
+    others = [leaf for leaf in leaves if type(leaf) is not np.ndarray]
+    return not others or (is_concrete(others) and not is_spread(others))
 
 
 def at_once(tree: Any) -> AbstractContextManager:

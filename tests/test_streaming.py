@@ -96,6 +96,23 @@ class TestLinear:
         means = jax.lax.scan(step, first, (self.x[1:, None], self.y[1:, None]))[1]
         np.testing.assert_allclose(means, self.guide.filter(params, self.x, self.y).mean["z"][1:], atol=1e-4)
 
+    def test_update_gives_the_same_from_python_as_under_jit(self, params):
+        now, news = self.guide.filter(params, self.x, self.y), (self.x[:1], self.y[:1])
+        params = jax.device_put(params)
+        plain = self.guide.update(params, now, *news)
+        closed_over = jax.jit(lambda: self.guide.update(params, now, *news))()
+        assert isinstance(plain.mean["z"], np.ndarray)
+        assert jax.tree.map(lambda x: x.dtype, plain) == jax.tree.map(lambda x: x.dtype, closed_over)
+        jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-6), plain, closed_over)
+
+    @pytest.mark.parametrize("as_array", [np.array, jnp.array])
+    def test_update_notices_params_that_were_changed_in_place(self, params, as_array):
+        params, news = jax.tree.map(as_array, params), (self.x[:1], self.y[:1])
+        now = self.guide.update(params, self.guide.filter(params, self.x, self.y), *news)
+        params["auto_lstm_hidden"] += 0.1
+        with pytest.raises(ModelError, match="other params"):
+            self.guide.update(params, now, *news)
+
     def test_update_refuses_what_does_not_continue_the_filter(self, params):
         now, x, y = self.guide.filter(params, self.x, self.y), self.x[:1], self.y[:1]
         with pytest.raises(ModelError, match="NaN covariate"):

@@ -14,23 +14,35 @@ _HALVINGS = 20
 class Mixture(NamedTuple):
     means: Array  # (components, ...)
     sds: Array | None  # None if the components are points
-    weights: Array | None = None  # with a mean of 1 over the components; None if they are equal
+    weights: Array | None = None  # on the leading axes, with a mean of 1 over the components; None if equal
 
     def average(self, values: Array) -> Array:
         """A component with no weight may be NaN."""
         if self.weights is not None:
-            values = jnp.where(self.weights > 0, self.weights * values, 0.0)
+            weights = self.weights.reshape(self.weights.shape + (1,) * (values.ndim - self.weights.ndim))
+            values = jnp.where(weights > 0, weights * values, 0.0)
         return jnp.mean(values, 0)
 
     @property
     def mean(self) -> Array:
+        if len(self.means) == 1:
+            return self.means[0]
         rough = self.average(self.means)  # a plain sum rounds a large mean
         return rough + self.average(self.means - rough)
 
     @property
     def sd(self) -> Array:
+        if len(self.means) == 1 and self.sds is not None:
+            return self.sds[0]
         spread = (self.means - self.mean) ** 2
         return jnp.sqrt(self.average(spread if self.sds is None else spread + self.sds**2))
+
+    def covariance(self, within: Array) -> Array:
+        """Over the last axis of `means`, given the average `within` of the components' own covariances."""
+        if len(self.means) == 1:
+            return within
+        apart = (self.means - self.mean)[..., None]
+        return within + self.average(apart * apart.mT)
 
     def quantiles(self, levels: Sequence[float]) -> dict[float, Array]:
         """By bisection between the components' own quantiles. That is far quicker than a sort."""

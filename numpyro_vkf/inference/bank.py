@@ -127,10 +127,6 @@ def run_group(posterior: Posterior, bank: Bank, beliefs: Beliefs | None, noise: 
         log_weights, log_predictive = _reweigh(bank.log_weights, objectives)
         weights, bank = len(objectives) * jnp.exp(log_weights), bank._replace(log_weights=log_weights[:, -1])
 
-    def average(values: Array) -> Array:
-        spread = None if weights is None else weights.reshape(weights.shape + (1,) * (values.ndim - 3))
-        return Mixture(values, None, spread).mean
-
     def joined(site: Mixture, block: Any) -> Mixture:
         if weights is not None:
             each = jnp.moveaxis(jax.vmap(block.gather)(weights), 1 + block.axes.time, 1)
@@ -138,13 +134,13 @@ def run_group(posterior: Posterior, bank: Bank, beliefs: Beliefs | None, noise: 
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), site)
 
     pairs, (pair, (remainder, root)) = sweeps.pairs, sweeps.handover
-    apart = (pairs.mean - (mean := average(pairs.mean)))[..., None]
+    members = Mixture(pairs.mean, None, weights)
     return Group(
         {name: joined(sites[name], block) for name, block, _ in shared.chain.step_sites},
         log_predictive,
-        mean,
-        average(matmul(pairs.root, pairs.root.mT) + apart * apart.mT),
-        average(sweeps.change),
+        members.mean,
+        members.covariance(members.average(matmul(pairs.root, pairs.root.mT))),
+        members.average(sweeps.change),
         jax.tree.map(jnp.nanmedian if has_members else jnp.squeeze, sweeps.rounding),
         bank,
         Beliefs(pair, remainder, root, memory),

@@ -108,8 +108,11 @@ def filter_chain(
 
     at_once = min(count, 1 << (max(1, posterior.chunk(64) // members).bit_length() - 1))
     inputs = jax.tree.map(lambda x: x.reshape(count // at_once, at_once, *x.shape[1:]), inputs)
-    covariance, groups = lax.scan(add_chunk, jnp.zeros((*chain.shape, size)), inputs)
-    groups = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), groups)
+    if count == at_once:
+        covariance, groups = add_chunk(jnp.zeros(()), jax.tree.map(lambda x: x[0], inputs))
+    else:
+        covariance, groups = lax.scan(add_chunk, jnp.zeros((*chain.shape, size)), inputs)
+        groups = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), groups)
     sites = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), groups.sites)
 
     def by_series(x: Array) -> Array:
@@ -118,19 +121,23 @@ def filter_chain(
     def without_padding(x: Array, rank: int) -> Array:
         return x if chain.used_slots().all() else x[..., *np.ix_(*[chain.used_slots()] * rank)]
 
-    pair_mean = Mixture(groups.pair_mean, None).mean
-    apart = (groups.pair_mean - pair_mean)[..., None]
-    covariance += jnp.mean(apart * apart.mT, 0)
-    log_predictive = groups.log_predictive[:, rows].at[:, 0].add(groups.log_predictive[:, : rows.start].sum(1))
+    pairs = Mixture(groups.pair_mean, None)
+    pair_mean, covariance = pairs.mean, pairs.covariance(covariance)
+    before = groups.log_predictive[:, : rows.start].sum(1, keepdims=True)
+    log_predictive = groups.log_predictive[:, rows] + jnp.where(np.arange(len(report.rows))[:, None] == 0, before, 0.0)
+    if count > 1:
+        log_predictive = jax.nn.logsumexp(log_predictive, 0, keepdims=True) - np.log(count)
     steps = len(report.rows) + (jnp.int32(0) if state is None else state.steps)
     filtered = Filtered(
         mean={name: site.mean for name, site in sites.items()},
         sd={name: site.sd for name, site in sites.items()},
         quantiles={name: site.quantiles(report.levels) for name, site in sites.items()},
-        log_predictive=by_series(jax.nn.logsumexp(log_predictive, 0) - np.log(count)),
+        log_predictive=by_series(log_predictive[0]),
         pair_mean=by_series(without_padding(pair_mean[rows], 1)),
         pair_covariance=by_series(without_padding(covariance[rows], 2)),
-        state=FilterState(groups.bank, groups.beliefs, steps, signature(posterior)),
+        state=FilterState(
+            groups.bank, groups.beliefs, steps, signature(posterior) if state is None else state.signature
+        ),
     )
     is_finite = jnp.isfinite(filtered.log_predictive).all() & jnp.isfinite(filtered.pair_mean).all()
     change, rounding = jax.tree.map(lambda x: x.mean(0), (groups.change, groups.rounding))

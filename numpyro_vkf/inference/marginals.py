@@ -15,7 +15,7 @@ def site_mixtures(target: Target, pairs: Pairs, noise: Array) -> dict[str, Mixtu
     chain, (mean, root, _) = target.chain, pairs
 
     def values(move: Array) -> dict[str, Array]:
-        return chain.step_values(target.globals_, mean + move)
+        return jax.tree.map(lambda x: x.astype(float), chain.step_values(target.globals_, mean + move))
 
     centres, slopes = values(jnp.zeros(())), jax.jacfwd(values)(jnp.zeros(mean.shape[-1]))
     points = jax.vmap(lambda point: values(matvec(root, point)))(noise)

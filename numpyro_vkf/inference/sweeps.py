@@ -11,11 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_vkf.chain import is_curved, is_linear_gaussian
+from numpyro_vkf.chain import Chain, is_curved, is_linear_gaussian
 from numpyro_vkf.gaussian.factors import Regression, Transition, multiply
 from numpyro_vkf.gaussian.filter import Belief, Pairs, Tilt, filter_pairs, hand_on, tilted
 from numpyro_vkf.gaussian.linalg import matvec, squared_norm, total
-from numpyro_vkf.inference.expansion import Spreads, Target, expand, first_spreads, next_spreads, rounding, squared_sds
+from numpyro_vkf.inference.expansion import (
+    Expansion,
+    Spreads,
+    Target,
+    expand,
+    first_spreads,
+    next_spreads,
+    rounding,
+    squared_sds,
+)
 from numpyro_vkf.inference.second_order import second_order
 from numpyro_vkf.inference.tilt import find_tilt, tilted_terms
 
@@ -41,9 +50,13 @@ class Sweeps(NamedTuple):
     handover: Handover
 
 
-class _Progress(NamedTuple):
+class _Pace(NamedTuple):
     last_step: Array  # (steps, series, d)
     length: Array  # (steps, series): the share of its step that each cell takes
+
+
+class _Progress(NamedTuple):
+    pace: _Pace | None  # None where a full step is exact
     waited: Array  # (steps, series): sweeps since all earlier steps settled
     is_settled: Array  # (steps, series)
     tilt: Tilt | None
@@ -102,19 +115,7 @@ def run_filter(
             change += squared_sds(jnp.abs(new.mean - old.mean) + widening, path, new.root)
         change = jnp.sqrt(change if resume is None else change.at[0].set(0))
 
-        # A cell whose step turns back is overshooting.
-        variance = squared_norm(pairs.root)
-        turns_back = total(jnp.where(variance > 0, step * progress.last_step / variance, 0.0)) < 0
-        length = jnp.where(
-            turns_back, jnp.maximum(0.5 * progress.length, 0.05), jnp.minimum(1.3 * progress.length, 1.0)
-        )
-        reach = jnp.zeros(grid)
-        for name in spreads:
-            term = chain.terms[name]
-            move = matvec(expansion.jacobians[name], term.placement.gather(step))
-            reach += term.placement.total(total(jnp.where(jnp.array(term.family.is_residual), 0.0, move**4)))
-        taken = jnp.minimum(length, _LONGEST_MOVE / jnp.sqrt(jnp.sqrt(reach)))
-
+        step, pace = (step, None) if progress.pace is None else _damped(chain, expansion, pairs, progress.pace)
         is_next = jnp.pad(progress.is_settled[:-1], ((1, 0), (0, 0)), constant_values=True)
         waited = progress.waited + (is_next & ~progress.is_settled)
         is_done = progress.is_settled | (change < tolerance) | (waited > _PATIENCE)
@@ -122,7 +123,7 @@ def run_filter(
         is_past_mending = _from_the_first((is_lost | may_give_up) & (waited > _PATIENCE))
         is_settled = ~_from_the_first(~is_done) | is_past_mending
 
-        moved = jnp.where(is_lost[..., None], prior_path, path + taken[..., None] * step)
+        moved = jnp.where(is_lost[..., None], prior_path, path + step)
         pairs = tilted(pairs, tilt)
         if may_give_up:
             has_given_up = jnp.pad(is_past_mending[:-1], ((1, 0), (0, 0)))
@@ -137,16 +138,30 @@ def run_filter(
         )
         latest = tilt, None if progress.roots is None else pairs.root
         kept = jax.tree.map(lambda old, new: jnp.where(is_settled.T, old.T, new.T).T, progress[-2:], latest)
-        return result, _Progress(jnp.nan_to_num(step), length, waited, is_settled, *kept)
+        return result, _Progress(pace, waited, is_settled, *kept)
 
     zeros = jnp.zeros(grid)
     pairs = Pairs(prior_path, jnp.zeros((*prior_path.shape, prior_path.shape[-1])), zeros)
     tilt = Tilt(*map(jnp.zeros_like, pairs)) if pin is None and tilted_terms(chain) else None
     roots = pairs.root if pin is None and is_curved(chain) else None
-    progress = _Progress(jnp.zeros_like(prior_path), zeros + 1, zeros, zeros > 0, tilt, roots)
+    pace = None if is_linear_gaussian(chain) else _Pace(jnp.zeros_like(prior_path), zeros + 1)
+    progress = _Progress(pace, zeros, zeros > 0, tilt, roots)
     handover = Handover(prior_path[0], Belief(prior_path[0, :, :states], pairs.root[0, :, :states, :states]))
     start = Sweeps(pairs, prior_path, prior_spreads, zeros, dict.fromkeys(chain.terms, jnp.zeros(())), handover)
     return lax.while_loop(lambda state: ~state[1].is_settled.all(), sweep, (start, progress))[0]
+
+
+def _damped(chain: Chain, expansion: Expansion, pairs: Pairs, pace: _Pace) -> tuple[Array, _Pace]:
+    """The part of the step to `pairs.mean` that each cell takes. One whose step turns back is overshooting."""
+    step, variance, reach = pairs.mean, squared_norm(pairs.root), jnp.zeros_like(pace.length)
+    turns_back = total(jnp.where(variance > 0, step * pace.last_step / variance, 0.0)) < 0
+    length = jnp.where(turns_back, jnp.maximum(0.5 * pace.length, 0.05), jnp.minimum(1.3 * pace.length, 1.0))
+    for name, term in chain.terms.items():
+        if not all(term.family.is_residual):
+            move = matvec(expansion.jacobians[name], term.placement.gather(step))
+            reach += term.placement.total(total(jnp.where(jnp.array(term.family.is_residual), 0.0, move**4)))
+    taken = jnp.minimum(length, _LONGEST_MOVE / jnp.sqrt(jnp.sqrt(reach)))
+    return taken[..., None] * step, _Pace(jnp.nan_to_num(step), length)
 
 
 def _from_the_first(flags: Array) -> Array:
