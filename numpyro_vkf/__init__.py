@@ -10,8 +10,8 @@ from numpyro_vkf.diagnostics.report import Report
 from numpyro_vkf.encoders.correction import CorrectionLSTM
 from numpyro_vkf.encoders.observation import ObservationLSTM
 from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning, StorageError
+from numpyro_vkf.filtering.results import Filtered
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.inference.filtering import Filtered
 from numpyro_vkf.objectives import FilterLoss
 from numpyro_vkf.storage.files import load, load_filtered, save, save_filtered
 

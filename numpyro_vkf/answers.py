@@ -10,16 +10,17 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.chain import is_plain
-from numpyro_vkf.chunks import plan_chunks, with_progress
+from numpyro_vkf.chunks import plan_chunks
 from numpyro_vkf.datasets import DataSet, DataSets
 from numpyro_vkf.eager import at_once, is_concrete, is_spread, require
 from numpyro_vkf.encoders.base import Encoder
-from numpyro_vkf.inference.expansion import Target
-from numpyro_vkf.inference.filtering import Filtered, Report, filter_chain, series_axes
-from numpyro_vkf.inference.posterior import Posterior, finite_draws
-from numpyro_vkf.inference.start import Start
-from numpyro_vkf.inference.trust import raise_for_strain
-from numpyro_vkf.params import posterior_from
+from numpyro_vkf.filtering.mixing import Extent, filter_chain
+from numpyro_vkf.filtering.results import Filtered, series_axes
+from numpyro_vkf.filtering.strain import raise_for_strain
+from numpyro_vkf.inference.posterior import Posterior
+from numpyro_vkf.inference.sampling import finite_draws
+from numpyro_vkf.params import is_for_a_path_alone, posterior_from
+from numpyro_vkf.progress import with_progress
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.refusals import check_filter
 from numpyro_vkf.reading.tracing import TracedModel
@@ -30,15 +31,6 @@ Job = Callable[[int, Arguments, TracedModel], Any]  # on a chunk, from the index
 _DRAWN_AT_ONCE, _FILTERED_AT_ONCE = 2**18, 2**16  # latent values in a chunk of series
 _NUMBERS_AT_ONCE = 2**26  # in the paths of a batch of draws
 _SUMMARY_DRAWS, _FEWEST_SUMMARY_DRAWS, _SUMMARY_NUMBERS = 4000, 200, 2**28
-
-
-def checked_start(data: DataSet, posterior: Posterior) -> Start:
-    return data.checked_start(at_centre(posterior))
-
-
-def at_centre(posterior: Posterior) -> Target:
-    with at_once(posterior):
-        return Target(posterior.chain, posterior.named(posterior.centre))
 
 
 class Answers(NamedTuple):
@@ -73,7 +65,7 @@ class Answers(NamedTuple):
     def _draw(self, data: DataSet, first: int, key: Array, count: int, keep: Callable, mirrored: bool = False) -> Sites:
         """`keep` takes what is wanted from a batch of draws. Several batches are gathered on the host."""
         posterior = self._posterior(data, first)
-        start = checked_start(data, posterior)
+        start = data.checked_start(posterior.at_centre())
         # Every chunk has the same shape, so each takes the same keys, and with them the same draws of the globals.
         batches = -(-count * start.reference.path.size // _NUMBERS_AT_ONCE)
         if min(batches, count) <= 1 or mirrored or not is_concrete((posterior, key)) or is_spread(posterior):
@@ -122,13 +114,12 @@ class Answers(NamedTuple):
             check_filter(reading.chain)
             smoothed = None
             if not is_plain(posterior.chain):
-                smoothed, live = checked_start(data, posterior).reference.path, posterior.chain.live
+                smoothed, live = data.checked_start(posterior.at_centre()).reference.path, posterior.chain.live
                 smoothed = smoothed if live is None else jnp.where(live[..., None], smoothed, jnp.nan)
-            report = Report(reading.observed_rows, reading.series_shape, levels)
-            filtered, strain = filter_chain(posterior.for_filter(), None, report, smoothed)
+            extent = Extent(reading.observed_rows, reading.series_shape, levels)
+            filtered, strain = filter_chain(posterior.for_filter(), None, extent, smoothed)
             require(raise_for_strain, strain)
             return filtered
 
-        for_a_path = {f"{self.prefix}_{name}" for name in self.encoder.weight_names(has_coefficients=False)}
-        is_one_filter = self.params.keys() <= for_a_path  # globals or coefficients need a bank of 64 or more
+        is_one_filter = is_for_a_path_alone(self.params, self.encoder, self.prefix)  # or else a bank of 64 or more
         return self._by_chunk(job, arguments, _FILTERED_AT_ONCE * (16 if is_one_filter else 1), axes_of=series_axes)

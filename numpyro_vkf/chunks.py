@@ -6,24 +6,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
-from tqdm.auto import tqdm
 
 from numpyro_vkf.chain import Chain
-from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.datasets import DataSets
+from numpyro_vkf.progress import with_progress
 from numpyro_vkf.reading.arguments import MODEL_COMPLAINTS, ArgumentAxes, Arguments, guess_axes
-from numpyro_vkf.reading.influence import scramble
-from numpyro_vkf.reading.program import Program
-from numpyro_vkf.reading.sites import KEY
+from numpyro_vkf.reading.separability import (
+    changed_axes,
+    is_separable,
+)
 from numpyro_vkf.reading.tracing import TracedModel
-
-_TRIAL_SERIES = 1009
-_QUIET_SECONDS = 20  # a shorter job shows no progress bar
-
-
-def with_progress(items: Any, unit: str) -> Any:
-    return tqdm(items, desc="AutoVKF", unit=unit, delay=_QUIET_SECONDS, leave=False, disable=None)
 
 
 class Chunks(NamedTuple):
@@ -75,8 +67,8 @@ def plan_chunks(data_sets: DataSets, arguments: Arguments, traced: TracedModel, 
         for axes in guess_axes(arguments, total) if size < total else ():
             try:
                 part = data_sets.trace(first := arguments.at(axes, np.arange(size)))
-                site_axes = _changed_axes(shapes.values, part.program.graph.output_shapes.values)
-                if part.survey.plates[plate] != size or not _is_separable(data_sets, arguments, axes, total):
+                site_axes = changed_axes(shapes.values, part.program.graph.output_shapes.values)
+                if part.survey.plates[plate] != size or not is_separable(data_sets.trace, arguments, axes, total):
                     continue
             except MODEL_COMPLAINTS:
                 continue
@@ -85,66 +77,3 @@ def plan_chunks(data_sets: DataSets, arguments: Arguments, traced: TracedModel, 
                 return Chunks(arguments, axes, site_axes, reading.chain, total, size)
             break
     return None
-
-
-def _changed_axes(whole: Any, part: Any) -> Any:
-    """For each array, the one axis along which its size differs, or None. Raises if there are several."""
-
-    def changed(one: Any, other: Any) -> int | None:
-        axes = np.flatnonzero(np.not_equal(one.shape, other.shape))
-        return axes.item() if len(axes) else None
-
-    return jax.tree.map(changed, whole, part)
-
-
-@jit_once
-def _typical_inputs(start: Program) -> dict[str, Any]:
-    inputs = start.run({}, lambda outputs: outputs)
-    return jax.tree.map(lambda x, random: x + 0.1 * random, inputs, scramble(inputs, 11))
-
-
-@jit_once
-def _by_site(program: Program, inputs: dict[str, Array]) -> dict[str, tuple[list, list]]:
-    """The arrays of each site's value, and of its density."""
-    out = program.run(inputs | {KEY: np.zeros(2, np.uint32)}, lambda outputs: outputs)
-    return {name: (jax.tree.leaves(x), jax.tree.leaves(out.densities.get(name))) for name, x in out.values.items()}
-
-
-def _is_close(found: np.ndarray, expected: np.ndarray) -> bool:
-    largest = np.abs(1.0 * expected[np.isfinite(expected)]).max(initial=0)
-    return found.shape == expected.shape and np.allclose(found, expected, rtol=0, atol=1e-5 * largest, equal_nan=True)
-
-
-def _is_separable(data_sets: DataSets, arguments: Arguments, axes: ArgumentAxes, total: int) -> bool:
-    """Whether some of the series have the same sites and densities alone as among others.
-
-    They do not if the model takes a statistic across series, or tells them apart by position.
-    """
-    half = min(_TRIAL_SERIES, total // 2)
-    chosen = np.linspace(0, total - 1, 2 * half).astype(int)
-    many = data_sets.trace(arguments.at(axes, chosen))
-    inputs = jax.device_get(_typical_inputs(many.start))
-    expected = jax.device_get(_by_site(many.program, inputs))
-    # A maximum lies in one half only, and a level of a factor is missing from a pair.
-    for index in (np.arange(half), half + np.arange(half), np.array([0, half])):
-
-        def part(tree: Any, like: Any, index: np.ndarray = index) -> Any:
-            changed = _changed_axes(tree, like)
-            return jax.tree.map(lambda x, axis: x if axis is None else x.take(index, axis), tree, changed)
-
-        few = data_sets.trace(arguments.at(axes, chosen[index]))
-        found = jax.device_get(_by_site(few.program, part(inputs, few.start.graph.output_shapes)))
-        own = {name for name in found if jax.tree.leaves(_changed_axes(expected[name][0], found[name][0]))}
-        for name, site in many.survey.sites.items():
-            sources = frozenset().union(*jax.tree.leaves(many.program.graph.output_sources.values[name]))
-            if name not in own and sources & (own | {KEY}):  # it sums over series, or each chunk would draw it afresh
-                return False
-            if KEY in sources:  # a random site cannot be compared, so it must be a plain draw
-                if site.kind == "deterministic" and f"{name}_unobserved" not in found:
-                    return False
-                continue
-            values, densities = jax.tree.map(_is_close, found[name], part(expected[name], found[name]))
-            is_global = name not in own and site.kind == "latent"  # whose prior plays no part after training
-            if not all(values) or not (is_global or all(densities)):
-                return False
-    return True

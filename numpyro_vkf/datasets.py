@@ -1,6 +1,5 @@
-"""The data sets that a guide has read, and which of them a call means."""
+"""The data sets that a guide has read."""
 
-import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.eager import at_once, is_concrete, is_spread
+from numpyro_vkf.eager import at_once, is_concrete
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.expansion import Target
 from numpyro_vkf.inference.start import Start, find_start
@@ -18,8 +17,9 @@ from numpyro_vkf.inference.trust import require_trust
 from numpyro_vkf.reading.arguments import Arguments, Features
 from numpyro_vkf.reading.future import end_at_last_observations, split
 from numpyro_vkf.reading.model import Reading, read_chain
+from numpyro_vkf.reading.recognition import Recogniser
 from numpyro_vkf.reading.refusals import check_supports
-from numpyro_vkf.reading.sites import ShortObservationsError, Survey
+from numpyro_vkf.reading.survey import Survey
 from numpyro_vkf.reading.tracing import TracedModel, trace_model
 
 
@@ -87,6 +87,10 @@ class DataSets:
         """Of the data that the params were trained on, as far as that is known."""
         return self.loaded.get("roles") or (dict(self.known.reading.roles) if self.known else {})
 
+    @property
+    def _recogniser(self) -> Recogniser:
+        return Recogniser(self.model, self.training_arguments, self.training.reading if self.training else None)
+
     def resolve(self, arguments: Arguments, batch: Batch | None = None, *, predicting: bool = False) -> DataSet:
         return self.data_set(*self.identify(arguments, batch, predicting=predicting))
 
@@ -94,7 +98,7 @@ class DataSets:
         self, arguments: Arguments, batch: Batch | None = None, *, predicting: bool = False
     ) -> tuple[Arguments, TracedModel]:
         """`arguments`, or those of the training data if they hold no observations; and the model traced on them."""
-        traced = self._trace_unless_training(arguments, batch, predicting)
+        traced = self._recogniser.trace_unless_training(arguments, lambda: self.trace(arguments, batch), predicting)
         if traced is None:
             assert self.training is not None
             if self.training.reading.chain.scale != 1 and not self.training.traced.is_sample and any(arguments):
@@ -110,39 +114,6 @@ class DataSets:
                 f"'{next(iter(traced.survey.indices))}'. Predict with subsample_size=None, or use `sample_posterior`."
             )
         return arguments, traced
-
-    def _trace_unless_training(self, arguments: Arguments, batch: Batch | None, predicting: bool) -> TracedModel | None:
-        training = self.training
-        if not arguments.args and not arguments.kwargs:
-            if training:
-                return None
-            self._require_no_arguments()
-        try:
-            traced = self.trace(arguments, batch)
-        except ShortObservationsError as short:
-            # NumPyro's way to forecast: the guide covers the observed steps, and the model continues from them.
-            if training and predicting and self._repeats_training(arguments, {short.name: np.shape(short.value)}):
-                return None
-            raise
-        except (TypeError, IndexError, AttributeError):
-            # Many models take their length from the observations, and fail without them.
-            if training and self._lacks_an_argument(arguments) and self._repeats_training(arguments, {}):
-                return None
-            raise
-
-        if training:
-            trained_on = training.reading.survey.named("observed")
-            missing = [name for name in trained_on if name in traced.survey.named("latent")]
-            remaining = set(traced.survey.named("observed")) & training.reading.chain.terms.keys()
-            shapes = {name: traced.program.graph.output_shapes.values[name].shape for name in remaining}
-            if missing and (not remaining or self._repeats_training(arguments, shapes)):
-                return None
-            if missing:
-                raise ModelError(
-                    f"Site '{missing[0]}' has no observations, but other sites have new ones. Pass all of them, and "
-                    f"mask '{missing[0]}' where it is unknown; or pass none, to answer for the training data."
-                )
-        return traced
 
     def data_set(self, arguments: Arguments, traced: TracedModel) -> DataSet:
         for data in (self.training, self._latest) if traced.is_concrete else ():
@@ -164,15 +135,7 @@ class DataSets:
 
     def is_training(self, data: DataSet) -> Array | bool:
         """Whether `data`, which may be tracers, equal the training data."""
-        new, old = jax.tree.leaves(data.arguments), jax.tree.leaves(self.training_arguments)
-        if data.traced.is_sample or self.training is None or self.training.reading.chain.scale != 1:
-            return False
-        if jax.tree.map(np.shape, data.arguments) != jax.tree.map(np.shape, self.training_arguments) or is_spread(old):
-            return False
-        traced = [isinstance(leaf, jax.core.Tracer) for leaf in new]
-        if not any(traced) or not all(is_traced or a is b for is_traced, a, b in zip(traced, new, old)):
-            return False
-        return jnp.stack([jnp.array_equal(a, b, equal_nan=True) for t, a, b in zip(traced, new, old) if t]).all()
+        return not data.traced.is_sample and self._recogniser.equals_training(data.arguments)
 
     def _trace(self, arguments: Arguments, indices: dict[str, Array], has_placeholders: bool) -> TracedModel:
         survey = Survey(indices=indices, has_placeholders=has_placeholders)
@@ -225,35 +188,3 @@ class DataSets:
             if traced.is_concrete and (self.loaded or earlier):
                 check_supports(reading.support_marks(), earlier.support_marks() if earlier else self.loaded["supports"])
             return DataSet(arguments, traced, end_at_last_observations(traced.model, reading))
-
-    def _require_no_arguments(self) -> None:
-        try:
-            inspect.signature(self.model).bind()
-        except TypeError:
-            raise ModelError("This guide has seen no data. Pass the model's arguments after `params`.") from None
-
-    def _by_name(self, arguments: Arguments) -> dict[str, Any]:
-        return inspect.signature(self.model).bind_partial(*arguments.args, **arguments.kwargs).arguments
-
-    def _argument_pairs(self, arguments: Arguments) -> list[tuple[Any, Any]]:
-        assert self.training_arguments is not None
-        given = self._by_name(arguments)
-        return [(given.get(name), old) for name, old in self._by_name(self.training_arguments).items()]
-
-    def _lacks_an_argument(self, arguments: Arguments) -> bool:
-        return any(new is None and old is not None for new, old in self._argument_pairs(arguments))
-
-    def _repeats_training(self, arguments: Arguments, observed_shapes: dict[str, tuple[int, ...]]) -> bool:
-        """Whether the observations are the training data's. Covariates may run on into the future."""
-        assert self.training is not None
-        trained_on = self.training.reading.chain.program.graph.output_shapes.values
-        if any(name not in trained_on or trained_on[name].shape != shape for name, shape in observed_shapes.items()):
-            return False
-
-        def extends(new: Any, old: Any) -> bool:
-            if np.ndim(old) == 0:
-                return True
-            return is_concrete(new) and np.array_equal(np.asarray(new)[: len(old)], old, equal_nan=True)
-
-        pairs = [pair for pair in self._argument_pairs(arguments) if pair[0] is not None]
-        return all(extends(*leaves) for pair in pairs for leaves in zip(*map(jax.tree.leaves, pair)))

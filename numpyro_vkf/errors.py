@@ -2,11 +2,27 @@
 
 
 class ModelError(ValueError):
-    """The model, or the data given to it, is outside what `AutoVKF` can serve."""
+    """The model, or the data given to it, is outside what `AutoVKF` can serve.
+
+    Example::
+
+        try:
+            guide.filter(params, x, y * jnp.nan)
+        except ModelError as error:
+            print(error)  # The data for site 'y' hold NaN or infinite values. Mark the gaps with a mask: ...
+    """
 
 
 class InferenceError(ValueError):
-    """The model was read, but no posterior that can be trusted was found for these data."""
+    """The model was read, but no posterior that can be trusted was found for these data.
+
+    Example::
+
+        try:
+            guide.sample_posterior(key, params, x, 1e7 * y)
+        except InferenceError as error:
+            print(error)  # The noise of site ... is too small for float32 at the state's magnitude: ...
+    """
 
 
 class NotConvergedError(InferenceError):
@@ -18,8 +34,21 @@ class SeveralModesError(InferenceError):
 
 
 class StorageError(ValueError):
-    """A file is damaged, too new, or for another guide; or something cannot be saved."""
+    """A file is damaged, too new, or for another guide; or something cannot be saved.
+
+    Example::
+
+        try:
+            load("guide.npz", AutoVKF(model, prefix="other"))
+        except StorageError as error:
+            print(error)  # guide.npz was saved from a guide whose prefix is 'auto', not 'other'. ...
+    """
 
 
 class PoorFitWarning(UserWarning):
-    """The importance weights of the draws that `to_arviz` returned are poor. `check` says more."""
+    """The weights of the draws that `to_arviz` returned are poor, or `calibrate` left simulations out.
+
+    Example::
+
+        warnings.simplefilter("error", PoorFitWarning)
+    """

@@ -10,18 +10,19 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from numpyro.infer.autoguide import AutoGuide
 
-from numpyro_vkf.answers import Answers, at_centre
+from numpyro_vkf.answers import Answers
 from numpyro_vkf.datasets import Batch, DataSet, DataSets
 from numpyro_vkf.eager import at_once, is_concrete
 from numpyro_vkf.encoders.base import Encoder
 from numpyro_vkf.encoders.correction import CorrectionLSTM
 from numpyro_vkf.errors import ModelError
-from numpyro_vkf.inference.filtering import Filtered
+from numpyro_vkf.filtering.results import Filtered
 from numpyro_vkf.inference.posterior import Posterior, draw
 from numpyro_vkf.inference.start import Start, find_start
 from numpyro_vkf.params import Params, param_names, posterior_from, starting_params
 from numpyro_vkf.reading.arguments import Arguments
-from numpyro_vkf.streaming import Stream, form_of
+from numpyro_vkf.streaming.forms import form_of
+from numpyro_vkf.streaming.stream import Stream
 
 
 class AutoVKF(AutoGuide):
@@ -70,7 +71,12 @@ class AutoVKF(AutoGuide):
 
     @property
     def roles(self) -> dict[str, str]:
-        """Each latent site's role: "global", "series", "initial" or "path"."""
+        """Each latent site's role: "global", "series", "initial" or "path".
+
+        Example::
+
+            guide.roles  # {"Q": "global", "z0": "initial", "z": "path"}
+        """
         if not (roles := self.data_sets.roles):
             raise ModelError("This guide has seen no data, so it has no roles yet. Run `svi.init` or `svi.run` first.")
         return dict(roles)
@@ -78,7 +84,7 @@ class AutoVKF(AutoGuide):
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         predicting = numpyro.get_mask() is False
         arguments = Arguments(args, kwargs)
-        data = self.data_sets.resolve(arguments, predicting=True) if predicting else self.read_batch(arguments)
+        data = self.data_sets.resolve(arguments, predicting=True) if predicting else read_batch(self, arguments)
         posterior = posterior_from(data, self._declare_params(data, predicting), self.encoder, self.prefix)
         values, log_density = draw(posterior, self._start(data, posterior, predicting), numpyro.prng_key())
 
@@ -90,13 +96,6 @@ class AutoVKF(AutoGuide):
             name: numpyro.sample(name, dist.Delta(values[name], event_dim=sites[name].event_dim, validate_args=False))
             for name in data.reading.roles
         }
-
-    def read_batch(self, arguments: Arguments) -> DataSet:
-        """The series of one training step. The guide emits each subsampled plate, so that the model takes the same."""
-        plates = [] if self.create_plates is None else self.create_plates(*arguments.args, **arguments.kwargs)
-        plates = [plates] if isinstance(plates, numpyro.plate) else plates
-        indices = {plate.name: _indices(plate) for plate in plates if plate.subsample_size != plate.size}
-        return self.data_sets.resolve(arguments, Batch(indices, lambda *plate: _indices(numpyro.plate(*plate))))
 
     def _declare_params(self, data: DataSet, predicting: bool) -> Params:
         """Declare every param. Those that a handler does not supply come from the start-up fit."""
@@ -114,7 +113,7 @@ class AutoVKF(AutoGuide):
 
     def _start(self, data: DataSet, posterior: Posterior, predicting: bool) -> Start:
         """A posterior for globals near those that will be drawn."""
-        target = at_centre(posterior)
+        target = posterior.at_centre()
         if predicting or is_concrete(target):
             return data.checked_start(target)
         # In training the ELBO is valid wherever a search ends, and one search per data set is enough.
@@ -169,19 +168,20 @@ class AutoVKF(AutoGuide):
         Example::
 
             now = guide.filter(params, x, y)
-            now.mean["z"], now.sd["z"], now.log_predictive  # time on axis 0
+            now.mean["z"], now.sd["z"], now.log_predictive  # each (time, series)
         """
         return self._answers(params).filter(Arguments(args, kwargs), self.filter_quantiles)
 
     def update(self, params: Params, now: Filtered, /, *args: Any, **kwargs: Any) -> Filtered:
         """Continue `now` with one step or many. The arguments and the results are for the new steps only.
 
-        The first call for each shape checks that the model can be read in pieces, and compiles.
+        The first call for each shape checks that the model can be read in pieces, and compiles. Outside `jax.jit`,
+        results of up to 256 kB usually come as NumPy arrays, which are quicker to fetch and to index.
 
         Example::
 
             now = guide.update(params, now, x[t : t + 1], y[t : t + 1])
-            now.mean["z"][-1]
+            now.mean["z"]  # (1, series)
         """
         if not isinstance(now, Filtered):
             raise ModelError("After `params`, `update` takes what `filter` or `update` returned, then the new data.")
@@ -222,6 +222,14 @@ class AutoVKF(AutoGuide):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_streams": {}}
+
+
+def read_batch(guide: AutoVKF, arguments: Arguments) -> DataSet:
+    """The series of one training step. The guide emits each subsampled plate, so that the model takes the same."""
+    plates = [] if guide.create_plates is None else guide.create_plates(*arguments.args, **arguments.kwargs)
+    plates = [plates] if isinstance(plates, numpyro.plate) else plates
+    indices = {plate.name: _indices(plate) for plate in plates if plate.subsample_size != plate.size}
+    return guide.data_sets.resolve(arguments, Batch(indices, lambda *plate: _indices(numpyro.plate(*plate))))
 
 
 def _indices(plate: numpyro.plate) -> Array:

@@ -10,6 +10,8 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.contrib.control_flow import scan
 
+__all__ = ["Regression", "simulate_regression", "time_varying_regression"]
+
 INITIAL_MEAN, INITIAL_VARIANCE = 1.0, 2.0
 
 
@@ -58,7 +60,13 @@ def time_varying_regression(x: Any, y: Any = None, Q: Any = 0.1, R: Any = 0.1) -
 
 
 class Regression(NamedTuple):
-    """Simulated data, with time on axis 0 and series on axis 1."""
+    """Simulated data. `y` is (time, series). So are `x` and the true `z`, unless they have an axis of regressors too.
+
+    Example::
+
+        data = simulate_regression(key)
+        data.y[:, 0]  # the first series
+    """
 
     x: Array
     y: Array

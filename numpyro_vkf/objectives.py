@@ -11,7 +11,7 @@ from numpyro.infer.elbo import ELBO
 
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.gaussian.filter import absorb, hand_on
-from numpyro_vkf.guide import AutoVKF
+from numpyro_vkf.guide import AutoVKF, read_batch
 from numpyro_vkf.inference.expansion import expand
 from numpyro_vkf.inference.likelihood import step_objectives
 from numpyro_vkf.inference.posterior import Posterior
@@ -44,7 +44,7 @@ class FilterLoss(ELBO):
         if not isinstance(guide, AutoVKF):
             raise ModelError(f"FilterLoss needs an AutoVKF, not {type(guide).__name__}. Use `Trace_ELBO` for others.")
         batch_key, rng_key = jax.random.split(rng_key)
-        data = handlers.seed(guide.read_batch, batch_key)(Arguments(args, kwargs))
+        data = handlers.seed(read_batch, batch_key)(guide, Arguments(args, kwargs))
         posterior = posterior_from(data, param_map, guide.encoder, guide.prefix)
         if posterior.chain.coefficients:
             raise ModelError("FilterLoss has nothing to train for a per-series scale or coefficient. Use `Trace_ELBO`.")
@@ -55,9 +55,7 @@ class FilterLoss(ELBO):
 
 @jax.jit
 def _objective(posterior: Posterior, key: Array) -> Array:
-    vector, globals_ = posterior.centre, posterior.learned.globals_
-    if globals_ is not None:
-        vector += globals_.deviation(jax.random.normal(key, vector.shape))
+    vector = posterior.globals_at(jax.random.normal(key, posterior.centre.shape))
     target = posterior.target(lax.stop_gradient(vector))
     target = target._replace(globals_=lax.stop_gradient(target.globals_))
     held = lax.stop_gradient(target)

@@ -43,6 +43,12 @@ def mark_name(prefix: str) -> str:
     return f"{prefix}_data_mark"
 
 
+def is_for_a_path_alone(params: Params, encoder: Encoder, prefix: str) -> bool:
+    """Whether they are for a model with neither global sites nor per-series coefficients."""
+    own = {name.removeprefix(f"{prefix}_") for name in params if name.startswith(f"{prefix}_")}
+    return own <= set(encoder.weight_names(has_coefficients=False))
+
+
 def param_names(reading: Reading, encoder: Encoder, prefix: str) -> list[str]:
     own = _global_names(reading, prefix) + [f"{prefix}_{name}" for name in _weight_names(reading, encoder)]
     return own + [mark_name(prefix)] * bool(global_sites(reading)) + reading.survey.named("param")
@@ -120,7 +126,7 @@ def starting_params(
 
     own = {} if globals_ is None else trainable(globals_, reading.chain.scale)
     posterior = _posterior(data.arguments, reading, encoder, Learned(globals_, fixed, {}))
-    target = Target(posterior.chain, posterior.named(posterior.centre))
+    target = posterior.at_centre()
     start = data.checked_start(target).reference
     scales = None
     if posterior.inputs is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
-from numpyro_vkf.diagnostics.marginals import marginal_of
+from numpyro_vkf.diagnostics.fits import marginal_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -99,7 +99,7 @@ def plot_path(
 def plot_filter(filtered: Any, smoothed: Any, site: str, *, filter_index: Any = None, **options: Any) -> "Axes":
     """The filter's band, from the past alone, under the smoother's, from the whole series. Options are `plot_path`'s.
 
-    A filter has time first. Where the site does not, as with a walk in a plate, `filter_index` replaces `index` for it.
+    A filter is (time, ...). Where the site is not, as with a walk in a plate, `filter_index` replaces `index` for it.
 
     Example::
 
@@ -125,7 +125,8 @@ def plot_forecast(
 ) -> "Axes":
     """A fan of central intervals for what `forecast` returned, after the `history`.
 
-    `time` covers the history and the forecast together. `truth` is what came to pass in the later steps.
+    `ahead[site]` is (draws, later steps, ...), and `history` (earlier steps, ...). `time` covers both. `truth` is what
+    came to pass in the later steps.
 
     Example::
 
@@ -146,7 +147,7 @@ def plot_forecast(
 
 
 def plot_training(losses: ArrayLike, *, log_evidence: float | None = None, ax: "Axes | None" = None) -> "Axes":
-    """The ELBO at each of SVI's steps, and its running mean. The axis leaves out the first, far steps.
+    """The ELBO at each step, from SVI's `losses` (steps,), and its running mean. The axis leaves out the first steps.
 
     Example::
 

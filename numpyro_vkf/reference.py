@@ -12,13 +12,26 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+__all__ = ["KalmanResult", "kalman_filter", "kalman_smoother"]
+
 
 class KalmanResult(NamedTuple):
-    """The Gaussian over z[1..T]."""
+    """The Gaussian over z[1..T].
 
-    mean: np.ndarray  # (time, *batch, n)
-    covariance: np.ndarray  # (time, *batch, n, n)
-    log_predictive: np.ndarray  # (time, *batch): log p(y[t] | y[:t])
+    Attributes:
+        mean, sd: (time, *batch, n).
+        covariance: (time, *batch, n, n).
+        log_predictive: log p(y[t] | y[:t]), of shape (time, *batch). `log_likelihood` is its sum over time.
+
+    Example::
+
+        level = kalman_filter(y[..., None], **system)
+        low, high = level.mean - 2 * level.sd, level.mean + 2 * level.sd
+    """
+
+    mean: np.ndarray
+    covariance: np.ndarray
+    log_predictive: np.ndarray
 
     @property
     def sd(self) -> np.ndarray:
@@ -33,10 +46,6 @@ class _Predictions(NamedTuple):
     mean: np.ndarray  # (time, *batch, n, 1)
     covariance: np.ndarray
     transition: np.ndarray
-
-
-def _transpose(matrix: np.ndarray) -> np.ndarray:
-    return np.swapaxes(matrix, -1, -2)
 
 
 def _forward(
@@ -82,16 +91,16 @@ def _forward(
     covariance = covariance * np.eye(states) if covariance.ndim == 0 else covariance
     history = []
     for observed, A, offset, Q, H, R in steps:
-        predicted_mean, predicted = A @ mean + offset[..., None], A @ covariance @ _transpose(A) + Q
+        predicted_mean, predicted = A @ mean + offset[..., None], A @ covariance @ A.mT + Q
         # A missing output becomes an independent standard normal that is observed to be zero.
         seen = ~np.isnan(observed)[..., None]
-        H, R = np.where(seen, H, 0.0), np.where(seen & _transpose(seen), R, np.eye(outputs))
+        H, R = np.where(seen, H, 0.0), np.where(seen & seen.mT, R, np.eye(outputs))
         residual = np.where(seen, observed[..., None], 0.0) - H @ predicted_mean
-        S = H @ predicted @ _transpose(H) + R
-        gain = _transpose(np.linalg.solve(S, H @ predicted))
+        S = H @ predicted @ H.mT + R
+        gain = np.linalg.solve(S, H @ predicted).mT
         keep = np.eye(states) - gain @ H
         mean = predicted_mean + gain @ residual
-        covariance = keep @ predicted @ _transpose(keep) + gain @ R @ _transpose(gain)
+        covariance = keep @ predicted @ keep.mT + gain @ R @ gain.mT
         distance = (residual * np.linalg.solve(S, residual)).sum((-2, -1))
         log_predictive = -0.5 * (distance + np.linalg.slogdet(S)[1] + seen.sum((-2, -1)) * np.log(2 * np.pi))
         history.append((mean[..., 0], covariance, log_predictive, predicted_mean, predicted))
@@ -110,7 +119,7 @@ def kalman_filter(y: ArrayLike, /, **system: ArrayLike) -> KalmanResult:
     Example::
 
         level = kalman_filter(
-            y[:, None], initial_mean=0.0, initial_covariance=10.0, transition_matrix=1.0,
+            y[..., None], initial_mean=0.0, initial_covariance=10.0, transition_matrix=1.0,
             transition_covariance=0.1, observation_matrix=1.0, observation_covariance=1.0,
         )
         level.mean, level.sd, level.log_likelihood
@@ -119,11 +128,16 @@ def kalman_filter(y: ArrayLike, /, **system: ArrayLike) -> KalmanResult:
 
 
 def kalman_smoother(y: ArrayLike, /, **system: ArrayLike) -> KalmanResult:
-    """p(z[t] | y[1..T]), by the Rauch-Tung-Striebel recursion. Arguments and shapes are those of `kalman_filter`."""
+    """p(z[t] | y[1..T]), by the Rauch-Tung-Striebel recursion. Arguments and shapes are those of `kalman_filter`.
+
+    Example::
+
+        kalman_smoother(y[..., None], **system).mean  # (time, *batch, n)
+    """
     (means, covariances, log_predictive), predictions = _forward(y, **system)
     for t in reversed(range(len(means) - 1)):
         predicted_mean, predicted, A = (x[t + 1] for x in predictions)
-        gain = covariances[t] @ _transpose(A) @ np.linalg.pinv(predicted, hermitian=True)
+        gain = covariances[t] @ A.mT @ np.linalg.pinv(predicted, hermitian=True)
         means[t] += (gain @ (means[t + 1][..., None] - predicted_mean))[..., 0]
-        covariances[t] += gain @ (covariances[t + 1] - predicted) @ _transpose(gain)
+        covariances[t] += gain @ (covariances[t + 1] - predicted) @ gain.mT
     return KalmanResult(means, covariances, log_predictive)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from jax import Array
 
-from numpyro_vkf.answers import checked_start
 from numpyro_vkf.diagnostics.labels import find_labels
 from numpyro_vkf.diagnostics.subject import find_subject
 from numpyro_vkf.diagnostics.trees import build_tree, describer
@@ -49,7 +48,7 @@ def to_arviz(
     """
     subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_draws, keeps_draws=True)
     labels = find_labels(subject.data.reading, dims or {}, coords or {})
-    start = checked_start(subject.data, subject.posterior)
+    start = subject.checked_start()
     weighing, groups = weigh(subject, start, rng_key, max(num_draws, _FEWEST_WEIGHTS), describer(subject))
     statistics = {"log_weight": weighing.joint}
     if series_shape := subject.data.reading.series_shape:

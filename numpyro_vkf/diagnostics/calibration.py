@@ -14,28 +14,21 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
-from numpyro_vkf.answers import checked_start
-from numpyro_vkf.chunks import with_progress
 from numpyro_vkf.compiling import jit_for
 from numpyro_vkf.datasets import DataSet, DataSets
 from numpyro_vkf.diagnostics.trees import as_tree
+from numpyro_vkf.encoders.observation import ObservationLSTM
 from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.inference.importance import prior_log_weight, series_log_weights
-from numpyro_vkf.inference.posterior import (
-    Posterior,
-    conditioner,
-    count_nans,
-    map_in_chunks,
-    path_given,
-    require_numbers,
-    standard_noise,
-)
+from numpyro_vkf.inference.posterior import Posterior, conditioner, path_given, standard_noise
+from numpyro_vkf.inference.sampling import count_nans, map_in_chunks, require_numbers
 from numpyro_vkf.inference.start import Start
+from numpyro_vkf.monte_carlo.importance import prior_log_weight, series_log_weights
 from numpyro_vkf.params import learned_from, param_names, posterior_from, starting_params
+from numpyro_vkf.progress import with_progress
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.simulation import data_sites, log_likelihoods, simulator
-from numpyro_vkf.reading.sites import KEY
+from numpyro_vkf.reading.survey import KEY
 
 _DRAWS = 199
 _SMALL_SITE = 8  # elements
@@ -101,7 +94,9 @@ def _fit(guide: AutoVKF, data: DataSet, key: Array, optimiser: Any, num_steps: i
     transforms = {name: biject_to(more.get("constraint", constraints.real)) for name, (_, more) in starting.items()}
     steps = {name: transforms[name].inv(value) for name, (value, _) in starting.items()}
     learned = learned_from(data.reading, guide.encoder, guide.prefix)
-    return _train(posterior, checked_start(data, posterior), (steps, transforms), key, learned, optimiser, num_steps)
+    return _train(
+        posterior, data.checked_start(posterior.at_centre()), (steps, transforms), key, learned, optimiser, num_steps
+    )
 
 
 def calibrate(
@@ -141,7 +136,7 @@ def calibrate(
         raise ModelError("`calibrate` needs to know what is observed. Pass observations of the right shape.")
     if params := traced.survey.named("param"):
         raise ModelError(f"`calibrate` draws the truth from the prior, and params {params} have none. Sample them.")
-    if guide.encoder.inputs(read(guide.model).reading.chain, arguments) is not None:
+    if isinstance(guide.encoder, ObservationLSTM):
         raise ModelError("`calibrate` cannot put simulated data into an encoder's features. Use the default encoder.")
 
     simulate, ranks = simulator(traced), []
@@ -152,7 +147,9 @@ def calibrate(
         try:
             data = read(handlers.condition(guide.model, observations))
             posterior = _fit(guide, data, training_key, optimiser, num_steps)
-            found = _quantities(posterior, checked_start(data, posterior), truth, draw_key, tuple(sites.items()))
+            found = _quantities(
+                posterior, data.checked_start(posterior.at_centre()), truth, draw_key, tuple(sites.items())
+            )
             require_numbers(count_nans(found := jax.device_get(found)))
         except (InferenceError, ModelError) as error:
             if len(refusals := [*refusals, error]) > _MOST_REFUSED * num_simulations:

@@ -7,16 +7,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.answers import checked_start
 from numpyro_vkf.diagnostics.coverage import measure_coverage
 from numpyro_vkf.diagnostics.report import Report
 from numpyro_vkf.diagnostics.subject import Subject, find_subject
 from numpyro_vkf.diagnostics.weighing import Evenness, weigh, which_series
 from numpyro_vkf.errors import InferenceError, NotConvergedError, SeveralModesError
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.inference.predictions import prediction_ranks
-from numpyro_vkf.inference.rivals import series_in_wrong_mode
 from numpyro_vkf.inference.start import Start
+from numpyro_vkf.monte_carlo.predictions import prediction_ranks
+from numpyro_vkf.monte_carlo.rivals import series_in_wrong_mode
 from numpyro_vkf.params import Params
 
 Row = tuple[str, str, bool]
@@ -86,7 +85,7 @@ def check(
 
         report = check(guide, key, params, model_args=(x, y))
         print(report)
-        assert report.ok
+        report.ok, report.series  # a table with a row for each series
     """
     import pandas
 
@@ -94,7 +93,7 @@ def check(
         raise ValueError(f"Pareto k needs 200 draws or more, not {num_draws}.")
     subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_draws, keeps_draws=False)
     try:
-        start = checked_start(subject.data, subject.posterior)
+        start = subject.checked_start()
     except InferenceError as error:
         search = not isinstance(error, NotConvergedError), not isinstance(error, SeveralModesError)
         rows = [_search_row(*search), *[("The path's posterior", "refused", False)] * all(search)]

@@ -6,16 +6,15 @@ from typing import Any
 
 from jax import Array
 
-from numpyro_vkf.answers import checked_start
-from numpyro_vkf.chunks import with_progress
 from numpyro_vkf.diagnostics.checking import wrong_modes
 from numpyro_vkf.diagnostics.labels import find_labels
 from numpyro_vkf.diagnostics.subject import find_subject
 from numpyro_vkf.diagnostics.trees import build_tree, describer
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.inference.refinement import run_chains
+from numpyro_vkf.monte_carlo.refinement import run_chains
 from numpyro_vkf.params import Params
+from numpyro_vkf.progress import with_progress
 
 
 def refine(
@@ -50,7 +49,7 @@ def refine(
         raise ValueError(f"To tell that they mix takes 4 chains of 100 draws or more, not {num_chains} of {num_draws}.")
     subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_chains * num_draws, keeps_draws=True)
     labels = find_labels(subject.data.reading, dims or {}, coords or {})
-    start = checked_start(subject.data, subject.posterior)
+    start = subject.checked_start()
     if problems := wrong_modes(subject, start, rng_key):
         raise InferenceError(" ".join(problems))
     groups, mixing = run_chains(

@@ -12,6 +12,7 @@ from numpyro_vkf.datasets import DataSet
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.inference.posterior import Posterior
+from numpyro_vkf.inference.start import Start
 from numpyro_vkf.inference.startup import find_rival
 from numpyro_vkf.params import Params, global_sites, mark_name, posterior_from
 from numpyro_vkf.reading.arguments import Arguments
@@ -34,6 +35,9 @@ class Subject(NamedTuple):
         """One for each unconstrained coordinate."""
         sizes = {name: math.prod(shape) for name, shape in sorted(self.posterior.global_shapes)}
         return [f"'{name}'" + f"[{i}]" * (size > 1) for name, size in sizes.items() for i in range(size)]
+
+    def checked_start(self) -> Start:
+        return self.data.checked_start(self.posterior.at_centre())
 
     def missed_mode(self) -> str | None:
         """What to say of a mode of the globals that the guide misses, if a wider search finds one."""

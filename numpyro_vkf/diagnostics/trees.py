@@ -10,8 +10,8 @@ from jax import Array
 from numpyro_vkf.compiling import jit_for
 from numpyro_vkf.diagnostics.labels import Labels
 from numpyro_vkf.diagnostics.subject import Subject
-from numpyro_vkf.inference.importance import Latents
-from numpyro_vkf.inference.posterior import count_nans, map_in_chunks, require_numbers
+from numpyro_vkf.inference.sampling import count_nans, map_in_chunks, require_numbers
+from numpyro_vkf.monte_carlo.importance import Latents
 from numpyro_vkf.reading.program import Program
 from numpyro_vkf.reading.simulation import data_sites, log_likelihoods, replicator
 

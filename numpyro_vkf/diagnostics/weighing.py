@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.chunks import with_progress
 from numpyro_vkf.diagnostics.evenness import Evenness, measure_evenness, standardised
 from numpyro_vkf.diagnostics.subject import Subject
-from numpyro_vkf.inference.importance import BATCH, Latents, weighted_batch
 from numpyro_vkf.inference.start import Start
+from numpyro_vkf.monte_carlo.importance import BATCH, Latents, weighted_batch
+from numpyro_vkf.progress import with_progress
 
 _KEPT_NUMBERS, _KEPT_ROWS = 2**24, (4, 64)  # of the paths, to see how far the weights move them
 _MOST_LOST = 0.02  # of the draws

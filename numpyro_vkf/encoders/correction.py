@@ -21,6 +21,8 @@ class CorrectionLSTM(Encoder):
     the weights are. Untrained, it leaves the Gaussian as it is. A second LSTM does the same for per-series scales and
     coefficients, from the scores of each series' marginal likelihood.
 
+    Its weights are (11, 4 h), (h, 4 h) and (h + 11, 12) for a `hidden_size` of h, whatever the model and the data.
+
     Example::
 
         guide = AutoVKF(model, encoder=CorrectionLSTM(hidden_size=16))

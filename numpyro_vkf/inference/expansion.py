@@ -137,20 +137,6 @@ def next_spreads(chain: Chain, expansion: Expansion, spreads: Spreads, roots: Ar
     return moved, distance
 
 
-def rounding(chain: Chain, expansion: Expansion, path: Array) -> dict[str, Array]:
-    """By term: the RMS spacing of floats, in units of its noise."""
-    spacings = {}
-    for name, term in chain.terms.items():
-        density, jacobian = expansion.at.densities[name], expansion.jacobians[name]
-        counts = term.family.weight(density)[..., None] > 0
-        stiffness = jnp.sqrt(squared_norm(expansion.quadratics[name].root.mT))
-        magnitude = largest(jnp.abs(jacobian * term.placement.gather(path)[..., None, :]))
-        spacing = jnp.finfo(path.dtype).eps * jnp.maximum(magnitude, term.family.magnitude(density)[..., None])
-        squares = squared_norm(jnp.where(counts, spacing * stiffness, 0.0))
-        spacings[name] = jnp.sqrt(squares.sum() / counts.sum().clip(1))
-    return spacings
-
-
 def squared_sds(step: Array, path: Array, roots: Array) -> Array:
     """The largest move of each cell in posterior sds, squared, leaving out what is only rounding."""
     variance = squared_norm(roots)

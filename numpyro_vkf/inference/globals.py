@@ -63,12 +63,9 @@ class GlobalPosterior(NamedTuple):
         bent, log_slope = bend(standard, weight - skew, weight + skew)
         return self.sd * bent, log_density - jnp.sum(log_slope + jnp.log(self.sd))
 
-    def deviation(self, noise: Array) -> Array:
-        return self.transport(noise)[0]
-
     def draw(self, noise: Array) -> tuple[Array, Array]:
         """θ and its log density, whose gradient follows the draw alone and so vanishes at a perfect fit."""
-        vector = self.loc + self.deviation(noise)
+        vector = self.loc + self.transport(noise)[0]
         return vector, _log_density(*lax.stop_gradient((self, noise)), vector)
 
 

@@ -71,7 +71,7 @@ def _ravel(tree: Any) -> np.ndarray:
     return np.concatenate([np.zeros(0), *map(np.ravel, jax.device_get(jax.tree.leaves(tree)))])
 
 
-class Marginal:
+class MarginalDensity:
     """The negative log marginal as a function of one vector: the global sites, then the unconstrained params."""
 
     def __init__(
@@ -121,7 +121,7 @@ class Marginal:
         if not has_one_mode(self.chain):
             self.posterior = find_start(self.target(vector), self.posterior, with_scores=False)[0]
 
-    def fork(self) -> "Marginal":
+    def fork(self) -> "MarginalDensity":
         """A copy for a descent from elsewhere."""
         other = copy.copy(self)
         other.lowest = np.inf

@@ -10,7 +10,7 @@ from numpyro_vkf.chain import Chain, Globals
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.gaussian.points import sobol_points
 from numpyro_vkf.inference.globals import GlobalPosterior
-from numpyro_vkf.inference.marginal import Marginal
+from numpyro_vkf.inference.marginal import MarginalDensity
 
 _ROUNDS = 12
 _WIDE = 5.0  # a prior sd this large, in unconstrained space, marks a location in raw units
@@ -39,7 +39,7 @@ class _Mode(NamedTuple):
         return np.max(np.abs(point - self.point)[: len(self.root)] / np.linalg.norm(self.root, axis=1))
 
 
-def _descend(marginal: Marginal, point: np.ndarray, root: np.ndarray, tolerance: float = 0.02) -> np.ndarray:
+def _descend(marginal: MarginalDensity, point: np.ndarray, root: np.ndarray, tolerance: float = 0.02) -> np.ndarray:
     """L-BFGS, with the sites moving along the columns of `root`."""
     first, (size, free) = marginal(point)[0], root.shape
 
@@ -57,7 +57,7 @@ def _descend(marginal: Marginal, point: np.ndarray, root: np.ndarray, tolerance:
     return unwhiten(scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x)
 
 
-def _curvature(marginal: Marginal, point: np.ndarray, root: np.ndarray) -> np.ndarray:
+def _curvature(marginal: MarginalDensity, point: np.ndarray, root: np.ndarray) -> np.ndarray:
     """The Hessian in whitened coordinates, from gradients half an sd to either side."""
     size = len(root)
 
@@ -73,13 +73,13 @@ def _curvature(marginal: Marginal, point: np.ndarray, root: np.ndarray) -> np.nd
     return (hessian + hessian.T) / 2
 
 
-def _leave_saddle(marginal: Marginal, point: np.ndarray, direction: np.ndarray) -> np.ndarray:
+def _leave_saddle(marginal: MarginalDensity, point: np.ndarray, direction: np.ndarray) -> np.ndarray:
     """A loading whose prior is centred on zero starts where the gradient vanishes."""
     step = np.pad(direction, (0, len(point) - len(direction)))
     return min([point, point + step, point - step], key=lambda trial: marginal(trial)[0])
 
 
-def _polish(marginal: Marginal, point: np.ndarray, root: np.ndarray) -> np.ndarray:
+def _polish(marginal: MarginalDensity, point: np.ndarray, root: np.ndarray) -> np.ndarray:
     """A Newton step, judged by gradients: with large counts, rounding hides the last gains from a line search."""
     size, (value, slope) = len(root), marginal(point)
     trial = point - np.pad(root @ root.T @ slope[:size], (0, len(point) - size))
@@ -88,7 +88,7 @@ def _polish(marginal: Marginal, point: np.ndarray, root: np.ndarray) -> np.ndarr
     return trial if is_flatter and new_value < value + 30 else point
 
 
-def _climb(marginal: Marginal, point: np.ndarray, root: np.ndarray) -> _Mode:
+def _climb(marginal: MarginalDensity, point: np.ndarray, root: np.ndarray) -> _Mode:
     """Alternate descent and whitening until neither changes much."""
     for _ in range(_ROUNDS):
         before = marginal.lowest
@@ -104,7 +104,7 @@ def _climb(marginal: Marginal, point: np.ndarray, root: np.ndarray) -> _Mode:
     return _Mode(point, root, marginal(point)[0], not is_improving)
 
 
-def _climb_from(marginal: Marginal, point: np.ndarray, sd: np.ndarray, known: list[_Mode]) -> list[_Mode]:
+def _climb_from(marginal: MarginalDensity, point: np.ndarray, sd: np.ndarray, known: list[_Mode]) -> list[_Mode]:
     """The mode that `point` leads to, unless a rough descent shows that it is known or of no weight.
 
     Locations move first: while a mean is hundreds of sds off, a unit root or a huge variance explains the data.
@@ -127,7 +127,7 @@ def _is_rival(rival: _Mode, held: _Mode) -> bool:
 
 def find_rival(chain: Chain, centres: Globals, fixed: Globals, posterior: GlobalPosterior) -> np.ndarray | None:
     """A weighty mode that `posterior` misses, by a wider search than start-up's, around the priors' `centres`."""
-    marginal = Marginal(chain, centres, {}, {}, fixed)
+    marginal = MarginalDensity(chain, centres, {}, {}, fixed)
     own, loc, sd = marginal.fork(), np.asarray(posterior.loc, float), marginal.prior_sd()
     own.search_again(loc)
     modes = [_climb(own, loc, np.asarray(posterior.scale_tril, float))]
@@ -143,7 +143,7 @@ def fit_start(
     chain: Chain, sites: Globals, params: Globals, transforms: Mapping[str, Any], fixed: Globals
 ) -> StartingPoint:
     """The best mode from several starts. `params` are fitted too, within `transforms`."""
-    marginal = Marginal(chain, sites, params, transforms, fixed)
+    marginal = MarginalDensity(chain, sites, params, transforms, fixed)
     size = sum(np.size(value) for value in sites.values())
     remedy = "pass plausible values with `AutoVKF(model, init_loc_fn=init_to_value(values=...))`"
     if not np.isfinite(marginal(marginal.start)[0]):

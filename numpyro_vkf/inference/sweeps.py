@@ -15,16 +15,8 @@ from numpyro_vkf.chain import Chain, is_curved, is_linear_gaussian
 from numpyro_vkf.gaussian.factors import Regression, Transition, multiply
 from numpyro_vkf.gaussian.filter import Belief, Pairs, Tilt, filter_pairs, hand_on, tilted
 from numpyro_vkf.gaussian.linalg import matvec, squared_norm, total
-from numpyro_vkf.inference.expansion import (
-    Expansion,
-    Spreads,
-    Target,
-    expand,
-    first_spreads,
-    next_spreads,
-    rounding,
-    squared_sds,
-)
+from numpyro_vkf.inference.expansion import Expansion, Spreads, Target, expand, first_spreads, next_spreads, squared_sds
+from numpyro_vkf.inference.precision import rounding
 from numpyro_vkf.inference.second_order import second_order
 from numpyro_vkf.inference.tilt import find_tilt, tilted_terms
 

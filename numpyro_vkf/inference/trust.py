@@ -1,10 +1,9 @@
-"""Checks, once per data set, that the posterior that was found can be trusted. Raises if not."""
+"""Checks, once per data set, that the smoother's posterior can be trusted. Raises if not."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from numpyro_vkf.chain import Chain, is_curved
@@ -15,19 +14,16 @@ from numpyro_vkf.gaussian.factors import multiply
 from numpyro_vkf.gaussian.linalg import matmul, matvec, squared_norm
 from numpyro_vkf.gaussian.smoother import pair_roots, roll_out, smooth
 from numpyro_vkf.inference.conditional import Conditional, draw_path
-from numpyro_vkf.inference.expansion import Expansion, Target, expand, rounding
-from numpyro_vkf.inference.filtering import Strain
+from numpyro_vkf.inference.expansion import Expansion, Target, expand
 from numpyro_vkf.inference.newton import Reference
+from numpyro_vkf.inference.precision import or_float64, raise_for_rounding, rounding
 from numpyro_vkf.inference.start import Start
 
-_LARGEST_ROUNDING = 0.06  # one unit in the last place, in sds: noise of 2e-6 times the state, in float32
 _LARGEST_DRIFT = 0.05  # in posterior sds
 _LARGEST_FUNNEL = 0.25  # log of an sd ratio, which `_funnel` overstates about twofold
 _LARGEST_SHORTFALL, _TRIAL_DRAWS = 0.25, 8
-_LARGEST_CHANGE = 0.1
+LARGEST_CHANGE = 0.1
 _LARGEST_DISAGREEMENT = 0.3
-_LARGEST_SURPRISE = 3.0
-_LARGEST_COARSENESS = 0.1
 
 
 class Worst(NamedTuple):
@@ -107,24 +103,10 @@ def _funnel(chain: Chain, expansion: Expansion, roots: Array, name: str) -> Arra
     return 0.5 * jnp.log(ratio).mean(0).max()
 
 
-def _more_precision(like: Array) -> str:
-    return ", or use float64 with `numpyro.enable_x64()`" if like.dtype == np.float32 else ""
-
-
-def _raise_for_rounding(spacings: dict[str, Array]) -> None:
-    for name, spacing in spacings.items():
-        if spacing > _LARGEST_ROUNDING:
-            raise InferenceError(
-                f"The noise of site '{name}' is too small for {spacing.dtype} at the state's magnitude: neighbouring "
-                f"numbers lie {spacing:.2g} sd apart. Centre the data and the state near zero"
-                f"{_more_precision(spacing)}."
-            )
-
-
 def _raise_for(doubts: Doubts, sites: str) -> None:
-    more_precision = _more_precision(doubts.drift)
-    _raise_for_rounding(doubts.rounding)
-    if not doubts.change.value < _LARGEST_CHANGE:
+    more_precision = or_float64(doubts.drift)
+    raise_for_rounding(doubts.rounding)
+    if not doubts.change.value < LARGEST_CHANGE:
         raise NotConvergedError(
             f"The search for the posterior of {sites} did not converge{doubts.change.where}. The model may be "
             "unstable at the current values of its globals, or its posterior far from any Gaussian. Check the priors "
@@ -162,30 +144,3 @@ def require_trust(target: Target, start: Start, disagreement: Array) -> None:
     doubts = _measure(start.complete(target), start, disagreement)
     sites = ", ".join(f"'{name}'" for name, term in target.chain.terms.items() if term.family.is_latent)
     require(lambda doubts: _raise_for(doubts, sites), doubts)
-
-
-def is_sound(strain: Strain) -> Array:
-    """Whether `raise_for_strain` would pass an update. One flag is quicker to fetch than the whole `Strain`."""
-    is_dense = [spacing <= _LARGEST_ROUNDING for spacing in strain.rounding.values()]
-    return jnp.stack([strain.change < _LARGEST_CHANGE, ~(strain.coarseness > _LARGEST_COARSENESS), *is_dense]).all()
-
-
-def raise_for_strain(strain: Strain) -> None:
-    _raise_for_rounding(strain.rounding)
-    if strain.coarseness > _LARGEST_COARSENESS:
-        raise InferenceError(
-            "The filter weighs a grid of values spread over the prior of the per-series scales and coefficients, and "
-            "for some series none is close: the prior is too vague, or that series lies far in its tail. Give it "
-            "the data's scale, best through globals that the series share; or use `sample_posterior` and `forecast`."
-        )
-    if strain.surprise > _LARGEST_SURPRISE:
-        raise InferenceError(
-            "The filter lost track of the state: it rules out the path that the whole series supports. Early data "
-            "may allow several modes, of which a Gaussian filter follows one. Tighten the prior on the initial "
-            "state, or use `sample_posterior` and `forecast`, which search for the right mode."
-        )
-    if not strain.change < _LARGEST_CHANGE:
-        raise InferenceError(
-            "The filter did not settle: at some step the posterior is far from any Gaussian, or the model gives "
-            "NaN. Mask gross outliers, and tighten the prior on the initial state."
-        )

@@ -10,8 +10,8 @@ from jax import Array
 from numpyro_vkf.chain import Globals
 from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.grid import Block
-from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.program import affine_outputs
+from numpyro_vkf.reading.scrambling import scramble
 from numpyro_vkf.reading.traced_chain import TracedChain
 
 

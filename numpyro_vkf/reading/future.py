@@ -16,13 +16,14 @@ from numpyro_vkf.eager import is_concrete
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.grid import Block
 from numpyro_vkf.reading.arguments import Arguments, Features
-from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.labels import MAX_LAG
 from numpyro_vkf.reading.model import Reading
 from numpyro_vkf.reading.placeholders import check_placeholders, count_lead_in
 from numpyro_vkf.reading.program import Program, trace
 from numpyro_vkf.reading.refusals import check_data
-from numpyro_vkf.reading.sites import AHEAD, run_model
+from numpyro_vkf.reading.scrambling import nudged
+from numpyro_vkf.reading.sites import run_model
+from numpyro_vkf.reading.survey import AHEAD
 from numpyro_vkf.reading.traced_chain import Future, TracedChain
 
 
@@ -132,7 +133,7 @@ def _later_elements(reading: Reading, live: Any, horizon: int) -> dict[str, tupl
 
 @jit_once
 def _typical_inputs(chain: TracedChain, start: dict[str, Any]) -> dict[str, Any]:
-    globals_ = jax.tree.map(lambda x, random: x + 1e-3 * (1 + random), start, scramble(start, 9))
+    globals_ = nudged(start, 9)
     return chain.inputs(globals_, chain.prior_path(globals_))
 
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_vkf.compiling import jit_once
-from numpyro_vkf.reading.densities import Coordinates
+from numpyro_vkf.reading.coordinates import Coordinates
 from numpyro_vkf.reading.program import Program
-from numpyro_vkf.reading.sites import Outputs
+from numpyro_vkf.reading.scrambling import scramble
+from numpyro_vkf.reading.survey import Outputs
 
 NONE, TIED = -1, -2  # an element reached by no label, and by more than one
 
@@ -49,18 +50,6 @@ class Probe:
         (densities, values), cut = self.program.run_cut(self.fixed | point, previous, select)
         terms = {name: jnp.concatenate(family.raw(densities[name]), -1) for name, family in self.families}
         return Reach(cut.first, cut.following, terms, values)
-
-
-def scramble(tree: Any, seed: int) -> Any:
-    """Arbitrary numbers in [0, 1) shaped like `tree`. A hash compiles far faster than a random generator."""
-
-    def hashed(like: Array, offset: int) -> Array:
-        x = (jnp.arange(like.size, dtype=jnp.uint32) + jnp.uint32(7919 * offset)) * jnp.uint32(0x9E3779B1)
-        x = (x ^ (x >> 15)) * jnp.uint32(0x85EBCA6B)
-        return (((x ^ (x >> 13)) >> 8) / 2**24).astype(like.dtype).reshape(like.shape)
-
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, [hashed(leaf, 1000 * seed + index + 1) for index, leaf in enumerate(leaves)])
 
 
 def _push(linear: Any, like: Any, labels: Any, bits: Array) -> Any:

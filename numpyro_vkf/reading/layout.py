@@ -23,7 +23,7 @@ from numpyro_vkf.reading.labels import (
     rows_spanned,
 )
 from numpyro_vkf.reading.program import Carry
-from numpyro_vkf.reading.sites import KEY, Survey
+from numpyro_vkf.reading.survey import KEY, Survey
 
 _HEADROOM = 16  # keeps time labels positive while chains are still being aligned
 

@@ -29,9 +29,9 @@ from numpyro_vkf.reading.arguments import (
     nearby,
     vary,
 )
-from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.layout import chain_carries
 from numpyro_vkf.reading.model import Reading, read_like
+from numpyro_vkf.reading.scrambling import scramble
 from numpyro_vkf.reading.tracing import TracedModel
 
 # Half lengths, all prime so that no season repeats in them. A short series shows a mean over time, and a long one a

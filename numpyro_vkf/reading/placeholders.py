@@ -16,7 +16,8 @@ from numpyro_vkf.reading.labels import MAX_LAG
 from numpyro_vkf.reading.model import Reading
 from numpyro_vkf.reading.program import Program, trace
 from numpyro_vkf.reading.refusals import PLACEHOLDER_REMEDY
-from numpyro_vkf.reading.sites import AHEAD, run_model
+from numpyro_vkf.reading.sites import run_model
+from numpyro_vkf.reading.survey import AHEAD
 from numpyro_vkf.reading.traced_chain import TracedChain
 
 Continued = tuple[TracedChain, Any]  # a chain with a future, and the encoder's features

@@ -15,11 +15,11 @@ from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.grid import Axes, Block
 from numpyro_vkf.reading.densities import log_density
-from numpyro_vkf.reading.influence import scramble
 from numpyro_vkf.reading.labels import MAX_LAG
 from numpyro_vkf.reading.layout import Layout, no_chain
 from numpyro_vkf.reading.program import Graph, Program
-from numpyro_vkf.reading.sites import Survey
+from numpyro_vkf.reading.scrambling import scramble
+from numpyro_vkf.reading.survey import Survey
 from numpyro_vkf.reading.traced_chain import TracedChain
 
 MAX_STATE = 128  # numbers per series in the state, and in one step's latent sites

@@ -10,7 +10,8 @@ from jax import Array
 
 from numpyro_vkf.reading.densities import log_density
 from numpyro_vkf.reading.program import Program, trace
-from numpyro_vkf.reading.sites import AHEAD, KEY, run_model
+from numpyro_vkf.reading.sites import run_model
+from numpyro_vkf.reading.survey import AHEAD, KEY
 from numpyro_vkf.reading.tracing import TracedModel
 
 

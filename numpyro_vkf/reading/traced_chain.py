@@ -13,7 +13,7 @@ from numpyro_vkf.chain import Draw, Evaluation, Globals, StepSite, Term
 from numpyro_vkf.grid import Block
 from numpyro_vkf.reading.densities import log_density
 from numpyro_vkf.reading.program import Program
-from numpyro_vkf.reading.sites import AHEAD, KEY, Outputs
+from numpyro_vkf.reading.survey import AHEAD, KEY, Outputs
 
 
 class Slots(NamedTuple):

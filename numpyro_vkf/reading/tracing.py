@@ -12,9 +12,10 @@ import numpy as np
 
 from numpyro_vkf.eager import is_concrete, is_spread
 from numpyro_vkf.reading import refusals
-from numpyro_vkf.reading.densities import Coordinates, describe
+from numpyro_vkf.reading.coordinates import Coordinates, describe
 from numpyro_vkf.reading.program import Program, trace
-from numpyro_vkf.reading.sites import INDICES, KEY, Survey, run_model
+from numpyro_vkf.reading.sites import run_model
+from numpyro_vkf.reading.survey import INDICES, KEY, Survey
 
 
 @dataclass

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from numpyro_vkf.errors import ModelError, StorageError
+from numpyro_vkf.filtering.bank import Bank, Beliefs
+from numpyro_vkf.filtering.results import Filtered, FilterState
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.inference.bank import Bank, Beliefs
-from numpyro_vkf.inference.filtering import Filtered, FilterState
 from numpyro_vkf.params import mark_name, posterior_from
 from numpyro_vkf.storage import archive, identity
 from numpyro_vkf.storage.archive import PathLike
@@ -69,7 +69,7 @@ def save(path: PathLike, guide: AutoVKF, params: Mapping[str, Any]) -> None:
 
 
 def load(path: PathLike, guide: AutoVKF) -> dict[str, Any]:
-    """The params in a file that `save` wrote. Raises a `StorageError` if they are not for a guide like `guide`.
+    """The params that `save` wrote, in their own shapes. Raises a `StorageError` unless they suit a guide like `guide`.
 
     Example::
 
@@ -107,7 +107,7 @@ def load(path: PathLike, guide: AutoVKF) -> dict[str, Any]:
 
 
 def save_filtered(path: PathLike, now: Filtered) -> None:
-    """Write what `filter` or `update` returned to one npz file, atomically.
+    """Write what `filter` or `update` returned to one npz file, atomically: every step in it, and its `state`.
 
     Example::
 
@@ -118,7 +118,7 @@ def save_filtered(path: PathLike, now: Filtered) -> None:
 
 
 def load_filtered(path: PathLike) -> Filtered:
-    """The `Filtered` in a file that `save_filtered` wrote.
+    """The `Filtered` that `save_filtered` wrote, with the same shapes.
 
     Example::
 

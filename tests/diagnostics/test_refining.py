@@ -7,7 +7,7 @@ import pytest
 from numpyro import plate, sample
 
 from numpyro_vkf import AutoVKF, InferenceError, compare, refine
-from numpyro_vkf.inference import refinement
+from numpyro_vkf.monte_carlo import refinement
 from tests.diagnostics.models import COUNTS, Y, counts, exact_level, fitted_level, untrained_counts
 from tests.helpers import KEY, fit, noisy_walk, nuts_moments, untrained
 

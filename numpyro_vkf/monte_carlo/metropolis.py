@@ -17,16 +17,16 @@ from numpyro_vkf.gaussian.linalg import matvec
 from numpyro_vkf.gaussian.smoother import Policy
 from numpyro_vkf.inference.conditional import Conditional
 from numpyro_vkf.inference.globals import GlobalPosterior
-from numpyro_vkf.inference.importance import (
+from numpyro_vkf.inference.newton import Effort
+from numpyro_vkf.inference.posterior import Given, Noise, Posterior, Shared, condition_on, draw_globals, standard_noise
+from numpyro_vkf.inference.start import Start
+from numpyro_vkf.monte_carlo.importance import (
     BATCH,
     Latents,
     is_exact_given_globals,
     prior_log_weight,
     series_log_weights,
 )
-from numpyro_vkf.inference.newton import Effort
-from numpyro_vkf.inference.posterior import Given, Noise, Posterior, Shared, condition_on, draw_globals, standard_noise
-from numpyro_vkf.inference.start import Start
 
 QUARTER_TURN = jnp.pi / 2  # takes a standard normal to an independent one
 _AXIS_SCALE = 1.5

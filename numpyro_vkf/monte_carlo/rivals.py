@@ -18,9 +18,7 @@ _LEAST_GAIN, _LEAST_DISTANCE = 2.0, 0.5  # nats, and RMS posterior sds
 
 @jit_once
 def _target_at(posterior: Posterior, start: Start, noise: Array) -> Target:
-    globals_ = posterior.learned.globals_
-    vector = posterior.centre if globals_ is None else globals_.loc + globals_.deviation(noise)
-    return start.complete(posterior.target_with(vector, None))
+    return start.complete(posterior.target_with(posterior.globals_at(noise), None))
 
 
 @jit_once

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_vkf.chain import is_linear_gaussian
+from numpyro_vkf.filtering.sites import site_mixtures
 from numpyro_vkf.gaussian.filter import Belief
 from numpyro_vkf.gaussian.linalg import matmul
 from numpyro_vkf.gaussian.mixture import Mixture
 from numpyro_vkf.gaussian.points import normal_points, sobol_points
 from numpyro_vkf.inference.coefficients import fit_prior, with_coefficients
 from numpyro_vkf.inference.likelihood import step_objectives
-from numpyro_vkf.inference.marginals import site_mixtures
 from numpyro_vkf.inference.posterior import Posterior
 from numpyro_vkf.inference.sweeps import Handover, resume_filter, run_filter
 
@@ -58,12 +58,11 @@ class Group(NamedTuple):
 
 
 def new_bank(posterior: Posterior) -> Bank:
-    globals_, (_, series, _), count = posterior.learned.globals_, posterior.chain.shape, posterior.chain.coefficients
+    series, count = posterior.chain.shape[1], posterior.chain.coefficients
     vectors = jnp.zeros((1, 0))
-    if globals_ is not None:
-        size = len(globals_.loc)
+    if size := posterior.centre.size:
         points = normal_points(max(_GROUPS_WITH_MEMBERS if count else _GROUPS, 2 ** (2 * size - 1).bit_length()), size)
-        vectors = globals_.loc + jax.vmap(globals_.deviation)(jnp.asarray(points, float))
+        vectors = jax.vmap(posterior.globals_at)(jnp.asarray(points, float))
     if not count:
         return Bank(vectors, jnp.zeros((len(vectors), 1, series, 0)), jnp.zeros((len(vectors), 1, series)))
 

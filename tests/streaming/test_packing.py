@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from numpyro_vkf.packing import Packing
+from numpyro_vkf.streaming.packing import Packing
 
 
 @pytest.mark.parametrize("bits", [32, 64])

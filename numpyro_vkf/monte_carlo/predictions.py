@@ -50,7 +50,7 @@ def prediction_ranks(posterior: Posterior, start: Start, key: Array) -> dict[str
         return {name: jnp.stack([(x < 0).sum(0), (x == 0).sum(0)]) for name, x in above.items()}
 
     chain, ranks = posterior.chain, {}
-    typical = start.complete(Target(chain, posterior.named(posterior.centre))).evaluate(start.reference.path)
+    typical = start.complete(posterior.at_centre()).evaluate(start.reference.path)
     for name, counts in lax.map(count, jax.random.split(key, _FILTERS)).items():
         (below, ties), term = counts.sum(0), chain.terms[name]
         rank = (below + jax.random.uniform(tie_key, ties.shape) * (ties + 1)) / (_FILTERS * _DRAWS_EACH + 1)

@@ -11,10 +11,10 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from scipy.special import ndtri
 
 from numpyro_vkf.errors import InferenceError
-from numpyro_vkf.inference.importance import BATCH, Latents
-from numpyro_vkf.inference.metropolis import QUARTER_TURN, Steps, Tuning, advance, first_states
 from numpyro_vkf.inference.posterior import Posterior
 from numpyro_vkf.inference.start import Start
+from numpyro_vkf.monte_carlo.importance import BATCH, Latents
+from numpyro_vkf.monte_carlo.metropolis import QUARTER_TURN, Steps, Tuning, advance, first_states
 
 _WARM_UP_BATCHES = 4, 20  # the least and the most
 _ACCEPTANCE = Steps(0.35, 0.35, 0.75)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpyro.infer import MCMC
 
-from numpyro_vkf.inference.filtering import Filtered
+from numpyro_vkf.filtering.results import Filtered
 from numpyro_vkf.reference import KalmanResult
 
 

@@ -1,7 +1,6 @@
 """`update`: one compiled step for each form that the model's arguments take."""
 
 import dataclasses
-import operator
 from functools import partial
 from typing import Any
 
@@ -12,44 +11,20 @@ from jax import Array
 
 from numpyro_vkf.compiling import jit_once
 from numpyro_vkf.datasets import DataSets
-from numpyro_vkf.eager import is_at_hand, is_concrete, is_spread, require
+from numpyro_vkf.eager import is_concrete, is_spread, require
 from numpyro_vkf.encoders.base import Encoder
 from numpyro_vkf.errors import ModelError
-from numpyro_vkf.inference.filtering import Filtered, FilterState, Report, Strain, filter_chain, signature
+from numpyro_vkf.filtering.mixing import Extent, filter_chain
+from numpyro_vkf.filtering.results import Filtered, FilterState, signature
+from numpyro_vkf.filtering.strain import Strain, is_sound, raise_for_strain
 from numpyro_vkf.inference.posterior import Posterior
-from numpyro_vkf.inference.trust import is_sound, raise_for_strain
-from numpyro_vkf.packing import Packing
 from numpyro_vkf.params import Params, posterior_of
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.model import Reading
 from numpyro_vkf.reading.pieces import Pieces
 from numpyro_vkf.reading.refusals import check_data, inspect_data
-
-_MOST_PACKED = 2**18  # bytes of results. Larger ones stay on their device.
-
-
-def _is_number(leaf: Any) -> bool:
-    return isinstance(leaf, float | np.floating | jax.Array) or (
-        isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
-    )
-
-
-def form_of(arguments: Arguments) -> tuple[tuple, list[Any]]:
-    """What one compiled step serves, and the leaves that may change from call to call."""
-    leaves, tree = jax.tree.flatten(arguments)
-    return (tree, *map(_form_of_leaf, leaves)), [leaf for leaf in leaves if _is_number(leaf)]
-
-
-def _form_of_leaf(leaf: Any) -> Any:
-    if (is_number := _is_number(leaf)) or getattr(leaf, "shape", None):
-        return getattr(leaf, "shape", ()), is_number
-    return leaf if leaf.__hash__ else id(leaf)
-
-
-def _with_numbers(arguments: Arguments, numbers: list[Any]) -> Arguments:
-    leaves, tree = jax.tree.flatten(arguments)
-    remaining = iter(numbers)
-    return jax.tree.unflatten(tree, [next(remaining) if _is_number(leaf) else leaf for leaf in leaves])
+from numpyro_vkf.streaming.forms import is_number, with_numbers
+from numpyro_vkf.streaming.packed_step import PackedStep
 
 
 class Stream:
@@ -83,11 +58,10 @@ class Stream:
                 _require_same_guide(signature(made_up), state.signature)
             globals_, pair = state.typical(made_up)
             self.pieces.require_same_densities(jax.tree.map(lambda x: x + 1e-3, globals_), pair, encoder.inputs)
-        self._compiled, self._sign = jax.jit(self._advance_numbers), jax.jit(self._signature)
-        self._packed: _PackedStep | None = None
-        self._signed: tuple[list[Any], bytes] = [], b""
+        self._compiled = jax.jit(self._advance_numbers)
+        self._packed: PackedStep | None = None
         self._is_traceable: bool | None = (
-            False if any(np.ndim(x) and not _is_number(x) for x in jax.tree.leaves(self.piece)) else None
+            False if any(np.ndim(x) and not is_number(x) for x in jax.tree.leaves(self.piece)) else None
         )
 
     def _suits_tracers(self, params: Params, state: FilterState, piece: Arguments, numbers: list[Any]) -> bool:
@@ -101,9 +75,9 @@ class Stream:
         if self._is_traceable is None and all(np.isfinite(x).any() for x in numbers):  # a gap would show nothing
             # These values may happen to fit in 32 bits, where later ones will not.
             numbers = [x * (1 + 2.5e-8) if np.asarray(x).dtype == np.float64 else x for x in numbers]
-            piece = _with_numbers(piece, numbers)
+            piece = with_numbers(piece, numbers)
             try:
-                traced = jax.jit(lambda numbers: coordinates(_with_numbers(piece, numbers)))(numbers)
+                traced = jax.jit(lambda numbers: coordinates(with_numbers(piece, numbers)))(numbers)
             except (TypeError, IndexError, AttributeError):  # JAX's tracer errors are among these
                 self._is_traceable = False
             else:
@@ -117,39 +91,20 @@ class Stream:
             posterior = dataclasses.replace(posterior, observed=posterior.observed._replace(slots=self.observed.slots))
         return posterior, reading
 
-    def _report(self, reading: Reading) -> Report:
-        return Report(range(1, reading.chain.shape[0]), reading.series_shape, self.levels)
+    def _extent(self, reading: Reading) -> Extent:
+        return Extent(range(1, reading.chain.shape[0]), reading.series_shape, self.levels)
 
     def _advance_numbers(self, params: Params, state: FilterState, numbers: list[Any]) -> tuple[Filtered, Array, Array]:
-        posterior, reading = self._posterior(params, _with_numbers(self.piece, numbers))
-        return _advance(posterior, state, self._report(reading))[:3]
+        posterior, reading = self._posterior(params, with_numbers(self.piece, numbers))
+        return _advance(posterior, state, self._extent(reading))[:3]
 
     def _signature(self, params: Params) -> Array:
         return signature(posterior_of(self.pieces.arguments, self.pieces.reading, params, self.encoder, self.prefix))
 
-    def _signature_on_host(self, params: Params) -> bytes | None:
-        """Of params at hand. A checksum takes as long as a step, so that of arrays which cannot change is kept."""
-        leaves, (known, found) = jax.tree.leaves(params), self._signed
-        if known and len(known) == len(leaves) and all(map(operator.is_, leaves, known)):
-            return found
-        if not is_at_hand(leaves) or not is_concrete(signed := self._sign(params)):
-            return None
-        self._signed = leaves if all(isinstance(x, Array) for x in leaves) else [], (found := signed.tobytes())
-        return found
-
-    def _try_packed(self, params: Params, state: FilterState, numbers: list[Any]) -> Filtered | None:
-        """The quickest way, for a small step outside any trace. None if that does not apply, or something is wrong."""
-        if self._packed is None:
-            self._packed = _PackedStep(self._compiled, params, state, numbers)
-        leaves = jax.tree.leaves(state)
-        if self._packed.results.bytes > _MOST_PACKED or not is_at_hand(leaves + numbers):
-            return None
-        is_same = self._signature_on_host(params) == state.signature.tobytes()
-        return self._packed(params, leaves, numbers) if is_same else None
-
     def update(self, params: Params, state: FilterState, piece: Arguments, numbers: list[Any]) -> Filtered:
         if self._is_traceable or self._suits_tracers(params, state, piece, numbers):
-            if filtered := self._try_packed(params, state, numbers):
+            self._packed = self._packed or PackedStep(self._compiled, self._signature, (params, state, numbers))
+            if filtered := self._packed(params, state, numbers):
                 return filtered
             filtered, is_fine, is_same = self._compiled(params, state, numbers)
             if not is_concrete(is_fine := is_fine & is_same):
@@ -159,33 +114,13 @@ class Stream:
                 return filtered
         # With real data in hand, each check can say what is wrong.
         posterior, reading = self._posterior(params, piece)
-        filtered, is_fine, is_same, strain = _advance(posterior, state, self._report(reading))
+        filtered, is_fine, is_same, strain = _advance(posterior, state, self._extent(reading))
         if is_concrete(is_fine := is_fine & is_same) and not is_fine:
             check_data(reading.chain.program, _typical_inputs(posterior, state), reading.survey)
             _require_same_guide(signature(posterior), state.signature)
             raise_for_strain(jax.device_get(strain))
         require(_require_fine, is_fine)
         return filtered
-
-
-class _PackedStep:
-    """A step whose state goes in, and whose results come out, as one array. Those results are NumPy's."""
-
-    def __init__(self, step: Any, *example: Any) -> None:
-        like = step.eval_shape(*example)[0]
-        self.state, self.results = Packing(like.state), Packing(like)
-
-        def packed(params: Params, words: Array, numbers: list[Any]) -> Array:
-            filtered, is_fine, _ = step(params, self.state.unpack(words), numbers)
-            return self.results.pack((filtered, is_fine.astype(jnp.uint32)))
-
-        self._compiled = jax.jit(packed)
-
-    def __call__(self, params: Params, state: list[Any], numbers: list[Any]) -> Filtered | None:
-        words = self._compiled(params, self.state.pack_on_host(state), numbers)
-        if isinstance(words, jax.core.Tracer) or not (words := np.asarray(words))[-1]:
-            return None
-        return self.results.unpack_on_host(words)
 
 
 def _stand_in(leaf: Any) -> Any:
@@ -210,9 +145,9 @@ def _coordinates(posterior: Posterior, state: FilterState) -> list[Array]:
 
 
 @partial(jax.jit, static_argnums=2)
-def _advance(posterior: Any, state: FilterState, report: Report) -> tuple[Filtered, Array, Array, Strain]:
+def _advance(posterior: Any, state: FilterState, extent: Extent) -> tuple[Filtered, Array, Array, Strain]:
     """The results, whether the data and the filter were sound, and whether `state` was left by this guide."""
-    filtered, strain = filter_chain(posterior, state, report)
+    filtered, strain = filter_chain(posterior, state, extent)
     finite, in_support, _ = inspect_data(posterior.chain.program, _typical_inputs(posterior, state), {})
     is_fine = jnp.stack([is_sound(strain), *finite.values(), *in_support.values()]).all()
     return filtered, is_fine, (signature(posterior) == state.signature).all(), strain

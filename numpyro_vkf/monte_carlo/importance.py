@@ -17,10 +17,10 @@ from numpyro_vkf.inference.posterior import (
     Shared,
     condition_on,
     conditioner,
-    map_in_chunks,
     path_given,
     standard_noise,
 )
+from numpyro_vkf.inference.sampling import map_in_chunks
 from numpyro_vkf.inference.start import Start
 
 BATCH = 50

@@ -1,0 +1,1 @@
+"""What the diagnostics compute from draws: weights, Markov chains, predictions, and rival modes."""
