@@ -1,4 +1,4 @@
-"""The example and the manual's code, run as a user would run them."""
+"""The examples and the manual's code, run as a user would run them."""
 
 import re
 import subprocess
@@ -7,15 +7,49 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{page}.md" for page in ("api", "streaming", "panels", "models", "checking"))]
+BLOCKS = {
+    str(page.relative_to(ROOT)): blocks
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
 
 
 def run(script, *options, cwd):
     result = subprocess.run([sys.executable, ROOT / script, *options], cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def test_every_example_has_a_test():
+    tested = set(re.findall(r'run\("(examples/\w+\.py)", "--quick"', Path(__file__).read_text()))
+    assert tested == {f"examples/{path.name}" for path in ROOT.glob("examples/*.py")}
+
+
+def test_ames(tmp_path):
+    printed = run("examples/ames.py", "--quick", cwd=tmp_path)
+    lines = {name: fit for name, *fit in re.findall(r"   (\w.*?) +slope +(\S+) +intercept +(\S+)", printed)}
+    for method in (
+        "Normal equations",
+        "Batch gradient descent",
+        "Maximum likelihood",
+        "Kalman filter, at the last sale",
+    ):
+        assert lines[method] == ["108.90", "14,152.71"]
+    slope, intercept = lines["Stochastic gradient descent"]
+    assert slope == "108.90" and abs(float(intercept.replace(",", "")) - 14152.71) < 2
+    assert lines["its sds"] == lines["least squares' standard errors"]
+    errors = [int(x.replace(",", "")) for x in re.findall(r"\$ *([\d,]+) +[+-]", printed)]
+    assert len(errors) == 5 and max(errors) < 1.1 * min(errors)
+    assert "no fault found" in printed
+    now, ahead = (float(high) - float(low) for low, high in re.findall(r"index in .* (\S+) to (\S+)\)", printed))
+    assert 0 < now < ahead
+    saved = {path.name for path in (tmp_path / "ames_output").iterdir()}
+    assert saved == {"descent.gif", "filter.png", "curves.png", "index.png"}
+    with Image.open(tmp_path / "ames_output" / "descent.gif") as animation:
+        assert animation.n_frames == 10
 
 
 def test_time_varying_regression(tmp_path):
@@ -29,13 +63,11 @@ def test_time_varying_regression(tmp_path):
 
 
 @pytest.mark.xdist_group("manual")  # the pages share compiled code
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", BLOCKS)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+    exec("\n".join(BLOCKS[page]), {})
 
 
 def test_volatility(tmp_path):
