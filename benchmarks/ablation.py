@@ -28,6 +28,7 @@ from numpyro_vkf.gaussian.smoother import pair_roots, smooth
 from numpyro_vkf.inference.conditional import Conditional, condition, draw_path
 from numpyro_vkf.inference.expansion import Target, expand, first_spreads, next_spreads
 from numpyro_vkf.inference.newton import Reference, iterate
+from numpyro_vkf.inference.search import search
 from numpyro_vkf.reading.arguments import Arguments
 
 STEPS, SERIES, DRAWS = 100, 40, 1000
@@ -68,9 +69,7 @@ def elbo_gaps(model: Case) -> list[tuple[float, float]]:
 
         return elbo
 
-    stages = before_convergence(
-        target, guide.data_sets.resolve(Arguments((unseen,), {})).checked_start(target).reference
-    )
+    stages = before_convergence(target, search(target).best)
     elbos = [*map(of_stage, stages), of_guide(svi.get_params(state)), of_guide(trained)]
     draws = [jax.lax.map(elbo, jax.random.split(jax.random.key(2), DRAWS)) for elbo in elbos]
 

@@ -122,7 +122,7 @@ def filter_sales(area: np.ndarray, price: np.ndarray, path: Path) -> None:
     area, price = np.random.default_rng(0).permutation([area, price], axis=1)  # the table lists neighbours together
     rows = design(area)
     line, (squares,), *_ = np.linalg.lstsq(rows, price)
-    noise_variance = squares / (len(price) - 2)
+    noise_variance = squares / (len(price) - 2)  # a Kalman filter must be told this. Part 4 learns it.
     belief = kalman_filter(
         price[:, None],
         initial_mean=np.zeros(2),
@@ -142,9 +142,9 @@ def filter_sales(area: np.ndarray, price: np.ndarray, path: Path) -> None:
     plots.plot_path(slope, "slope", time=1 + np.arange(len(price)), label="filter", ax=learning)
     learning.set(title="The belief about the slope", xlabel="sales seen", ylabel="$ a sq ft", ylim=(0, 2 * line[1]))
     variance = np.sum(design(AREAS) @ belief.covariance[-1] * design(AREAS), -1)
-    plots.plot_path((design(AREAS) @ belief.mean[-1], np.sqrt(variance)), "line", time=AREAS, label="line", ax=result)
+    plots.plot_path((design(AREAS) @ belief.mean[-1], np.sqrt(variance)), "line", time=AREAS, label="mean", ax=result)
     scatter(result, area, price)
-    result.set_title("After the last sale")
+    result.set_title("After the last sale: the band is for the line, not for one house")
     figure.savefig(path, dpi=120)
 
 
@@ -152,7 +152,7 @@ def filter_sales(area: np.ndarray, price: np.ndarray, path: Path) -> None:
 
 BANDWIDTHS = (100, 300, 1000)  # in square feet
 SPACING = 100.0
-KNOTS = np.arange(AREAS[0], AREAS[-1] + SPACING, SPACING)
+KNOTS = np.arange(AREAS[0], AREAS[-1] + SPACING, SPACING)  # each of these areas gets a line of its own
 
 
 def locally_weighted(area: np.ndarray, price: np.ndarray, at: np.ndarray, bandwidth: float) -> np.ndarray:
@@ -169,7 +169,11 @@ def along_lines(height: Any, slope: Any, area: np.ndarray) -> Any:
 
 
 def bending_line(area: np.ndarray, price: np.ndarray, is_known: np.ndarray) -> None:
-    """A state-space model whose "time" is living area: from each knot to the next, the line drifts a little."""
+    """A state-space model whose "time" is living area: from each knot to the next, the line drifts a little.
+
+    A line is now its height and slope at its knot. In NumPyro, `sample` names an unknown and gives its prior. With
+    `obs=` it says how the data arise, and `mask` hides the sales that are held out. `scan` is a loop over the knots.
+    """
     drift = numpyro.sample("drift", dist.HalfNormal(20.0))  # of the slope, in dollars a square foot
     noise = numpyro.sample("noise", dist.HalfNormal(50.0))  # in the same units: larger houses vary more
 
@@ -178,12 +182,14 @@ def bending_line(area: np.ndarray, price: np.ndarray, is_known: np.ndarray) -> N
         height = numpyro.deterministic("height", line[0] + SPACING * slope)
         return (height, slope), (height, slope)
 
+    # The line just before the first knot
     first = numpyro.sample("height0", dist.Normal(0.0, 1e5)), numpyro.sample("slope0", dist.Normal(100.0, 100.0))
     _, (height, slope) = scan(step, first, None, length=len(KNOTS))
     numpyro.sample("price", dist.Normal(along_lines(height, slope, area), noise * area).mask(is_known), obs=price)
 
 
 def fit(model: Callable, steps: int, *data: Any) -> tuple[AutoVKF, dict]:
+    """A guide is NumPyro's stand-in for the posterior of the unknowns. SVI tunes its `params` by gradient descent."""
     guide = AutoVKF(model)
     return guide, SVI(model, guide, optax.adam(0.01), Trace_ELBO()).run(KEY, steps, *data, progress_bar=False).params
 
@@ -217,7 +223,12 @@ def bend_the_line(area: np.ndarray, price: np.ndarray, steps: int, folds: int, p
     errors = []
     for is_held_out in np.random.default_rng(0).permutation(len(area)) % 5 == np.arange(folds)[:, None]:
         known, at = (area[~is_held_out], price[~is_held_out]), area[is_held_out]
-        guesses = {"Straight line": locally_weighted(*known, at, np.inf)}
+        guesses = {
+            "Straight line": np.polyval(np.polyfit(*known, 1), at),
+            "Straight, with noise by area": np.polyval(
+                np.polyfit(*known, 1, w=1 / known[0]), at
+            ),  # as the model has it
+        }
         guesses |= {f"Locally weighted, {width} sq ft": locally_weighted(*known, at, width) for width in BANDWIDTHS}
         draws = draws_given(~is_held_out)
         guesses["Drifting, by AutoVKF"] = along_lines(draws["height"], draws["slope"], at).mean(0)
@@ -225,9 +236,12 @@ def bend_the_line(area: np.ndarray, price: np.ndarray, steps: int, folds: int, p
     squares = pd.concat(errors) ** 2
     rms = np.sqrt(squares.mean())
     chance = squares.sub(squares["Straight line"], axis=0).sem() / (rms + rms["Straight line"])
-    print(f"\n   RMS error on {len(squares)} sales, held out a fifth at a time; and its gap to the line's, ± 1 se")
+    print(
+        f"\n   RMS error on {len(squares)} sales, held out a fifth at a time; its gap to the line's, and the gap's se"
+    )
     for method, error in rms.items():
         print(f"   {method:30}${error:7,.0f}   {error - rms['Straight line']:+7,.0f} ± {chance[method]:,.0f}")
+    print("   A gap of less than about twice its se may be chance.")
 
 
 # 5. A line that moves
@@ -236,7 +250,10 @@ TYPICAL_AREA, MONTHS_AHEAD = 1500.0, 12
 
 
 def moving_line(month: np.ndarray, area: np.ndarray, price: np.ndarray, num_months: int) -> None:
-    """Each month has its own line of log price on log area. Its level is the log price of a house of typical area."""
+    """Each month has its own line of log price on log area. Its level is the log price of a house of typical area.
+
+    Only area is allowed for, so a change in the kind of houses that sell reads as a change in prices.
+    """
     level_drift = numpyro.sample("level_drift", dist.HalfNormal(0.05))
     slope_drift = numpyro.sample("slope_drift", dist.HalfNormal(0.05))
     noise = numpyro.sample("noise", dist.HalfNormal(1.0))
@@ -256,11 +273,12 @@ def move_the_line(sales: pd.DataFrame, steps: int, path: Path) -> None:
     month = (12 * (sales["Yr.Sold"] - 2006) + sales["Mo.Sold"] - 1).to_numpy()
     data, seen = (month, sales["area"].to_numpy(float), sales["price"].to_numpy(float)), int(month.max()) + 1
     guide, params = fit(moving_line, steps, *data, seen)
-    print(check(guide, KEY, params))
+    print(f"   Is the guide close to the posterior, and does the model predict well?\n\n{check(guide, KEY, params)}\n")
 
     past = guide.sample_posterior(KEY, params, sample_shape=(2000,))
     ahead = guide.forecast(KEY, params, *data, seen + MONTHS_AHEAD, num_observed=seen, sample_shape=(2000,))
-    base = np.exp(past["level"][:, :12]).mean()
+    base = round(float(np.exp(past["level"][:, :12]).mean()), -2)
+    print(f"   An index of 100 is ${base:,.0f}, the estimate for a house of {TYPICAL_AREA:,.0f} sq ft in 2006.")
     past, ahead = ({"index": 100 * np.exp(x["level"]) / base, "slope": x["slope"]} for x in (past, ahead))
     dates = pd.date_range("2006-01", periods=seen + MONTHS_AHEAD, freq="MS")
     for date, draws in [(dates[seen - 1], past), (dates[-1], ahead)]:
@@ -271,7 +289,7 @@ def move_the_line(sales: pd.DataFrame, steps: int, path: Path) -> None:
     for site, ax in zip(past, axes):
         plots.plot_path(past, site, time=dates[:seen], ax=ax)
         plots.plot_forecast(ahead, site, time=dates[seen:], levels=(0.5, 0.9), ax=ax)
-    axes[0].set(title=f"The price of a house of {TYPICAL_AREA:,.0f} sq ft", ylabel="index, 2006 = 100")
+    axes[0].set(title=f"The price of a house of {TYPICAL_AREA:,.0f} sq ft", ylabel=f"index, ${base:,.0f} = 100")
     axes[1].set(title="The slope", ylabel="% of price for 1% of area")
     figure.savefig(path, dpi=120)
 

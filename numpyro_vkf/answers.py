@@ -65,7 +65,7 @@ class Answers(NamedTuple):
     def _draw(self, data: DataSet, first: int, key: Array, count: int, keep: Callable, mirrored: bool = False) -> Sites:
         """`keep` takes what is wanted from a batch of draws. Several batches are gathered on the host."""
         posterior = self._posterior(data, first)
-        start = data.checked_start(posterior.at_centre())
+        start = data.checked_start(posterior)
         # Every chunk has the same shape, so each takes the same keys, and with them the same draws of the globals.
         batches = -(-count * start.reference.path.size // _NUMBERS_AT_ONCE)
         if min(batches, count) <= 1 or mirrored or not is_concrete((posterior, key)) or is_spread(posterior):
@@ -114,7 +114,7 @@ class Answers(NamedTuple):
             check_filter(reading.chain)
             smoothed = None
             if not is_plain(posterior.chain):
-                smoothed, live = data.checked_start(posterior.at_centre()).reference.path, posterior.chain.live
+                smoothed, live = data.checked_start(posterior).reference.path, posterior.chain.live
                 smoothed = smoothed if live is None else jnp.where(live[..., None], smoothed, jnp.nan)
             extent = Extent(reading.observed_rows, reading.series_shape, levels)
             filtered, strain = filter_chain(posterior.for_filter(), None, extent, smoothed)

@@ -11,7 +11,7 @@ from jax import Array
 
 from numpyro_vkf.eager import at_once, is_concrete
 from numpyro_vkf.errors import ModelError
-from numpyro_vkf.inference.expansion import Target
+from numpyro_vkf.inference.posterior import Posterior
 from numpyro_vkf.inference.start import Start, find_start
 from numpyro_vkf.inference.trust import require_trust
 from numpyro_vkf.reading.arguments import Arguments, Features
@@ -39,9 +39,9 @@ class DataSet:
     reading: Reading
     searched: tuple[list[bytes], Start] | None = None
 
-    def checked_start(self, target: Target) -> Start:
-        """The posterior for `target`'s globals. Raises if it cannot be trusted."""
-        with at_once(target):
+    def checked_start(self, posterior: Posterior) -> Start:
+        """The path's posterior at the globals' median. Raises if it cannot be trusted."""
+        with at_once(target := posterior.at_centre()):
             key = [np.asarray(x).tobytes() for x in jax.tree.leaves(target.globals_)] if is_concrete(target) else None
             if self.searched and self.searched[0] == key:
                 return self.searched[1]

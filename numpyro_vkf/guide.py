@@ -115,7 +115,7 @@ class AutoVKF(AutoGuide):
         """A posterior for globals near those that will be drawn."""
         target = posterior.at_centre()
         if predicting or is_concrete(target):
-            return data.checked_start(target)
+            return data.checked_start(posterior)
         # In training the ELBO is valid wherever a search ends, and one search per data set is enough.
         if data.searched:
             return data.searched[1]
@@ -176,7 +176,7 @@ class AutoVKF(AutoGuide):
         """Continue `now` with one step or many. The arguments and the results are for the new steps only.
 
         The first call for each shape checks that the model can be read in pieces, and compiles. Outside `jax.jit`,
-        results of up to 256 kB usually come as NumPy arrays, which are quicker to fetch and to index.
+        results of up to 256 kB usually come as read-only NumPy arrays, which are quicker to fetch and index.
 
         Example::
 
@@ -207,7 +207,8 @@ class AutoVKF(AutoGuide):
         """Draws of every site, the observed ones included, at the steps after the first `num_observed`.
 
         The arguments cover the history and the future together. `num_observed` counts along the argument that holds
-        the observations, whose later entries are placeholders and may be anything.
+        the observations, whose later entries are placeholders and may be anything. Where the observations index the
+        path, as in `level[month]`, it counts the path's steps.
 
         Each result is (*sample_shape, *site's shape) with only the later steps on its time axis.
         Sites that have no time axis, such as the globals, come whole.

@@ -126,8 +126,7 @@ def starting_params(
 
     own = {} if globals_ is None else trainable(globals_, reading.chain.scale)
     posterior = _posterior(data.arguments, reading, encoder, Learned(globals_, fixed, {}))
-    target = posterior.at_centre()
-    start = data.checked_start(target).reference
+    target, start = posterior.at_centre(), data.checked_start(posterior).reference
     scales = None
     if posterior.inputs is not None:
         sd = np.zeros(0) if globals_ is None else globals_.sd

@@ -1,5 +1,6 @@
 """The examples and the manual's code, run as a user would run them."""
 
+import os
 import re
 import subprocess
 import sys
@@ -18,7 +19,8 @@ BLOCKS = {
 
 
 def run(script, *options, cwd):
-    result = subprocess.run([sys.executable, ROOT / script, *options], cwd=cwd, capture_output=True, text=True)
+    env = os.environ | {"PYTHONPATH": str(ROOT)}  # the clone's package, and not an installed copy
+    result = subprocess.run([sys.executable, ROOT / script, *options], cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -42,7 +44,7 @@ def test_ames(tmp_path):
     assert slope == "108.90" and abs(float(intercept.replace(",", "")) - 14152.71) < 2
     assert lines["its sds"] == lines["least squares' standard errors"]
     errors = [int(x.replace(",", "")) for x in re.findall(r"\$ *([\d,]+) +[+-]", printed)]
-    assert len(errors) == 5 and max(errors) < 1.1 * min(errors)
+    assert len(errors) == 6 and max(errors) < 1.1 * min(errors)
     assert "no fault found" in printed
     now, ahead = (float(high) - float(low) for low, high in re.findall(r"index in .* (\S+) to (\S+)\)", printed))
     assert 0 < now < ahead

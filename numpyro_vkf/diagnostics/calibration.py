@@ -94,9 +94,7 @@ def _fit(guide: AutoVKF, data: DataSet, key: Array, optimiser: Any, num_steps: i
     transforms = {name: biject_to(more.get("constraint", constraints.real)) for name, (_, more) in starting.items()}
     steps = {name: transforms[name].inv(value) for name, (value, _) in starting.items()}
     learned = learned_from(data.reading, guide.encoder, guide.prefix)
-    return _train(
-        posterior, data.checked_start(posterior.at_centre()), (steps, transforms), key, learned, optimiser, num_steps
-    )
+    return _train(posterior, data.checked_start(posterior), (steps, transforms), key, learned, optimiser, num_steps)
 
 
 def calibrate(
@@ -147,9 +145,7 @@ def calibrate(
         try:
             data = read(handlers.condition(guide.model, observations))
             posterior = _fit(guide, data, training_key, optimiser, num_steps)
-            found = _quantities(
-                posterior, data.checked_start(posterior.at_centre()), truth, draw_key, tuple(sites.items())
-            )
+            found = _quantities(posterior, data.checked_start(posterior), truth, draw_key, tuple(sites.items()))
             require_numbers(count_nans(found := jax.device_get(found)))
         except (InferenceError, ModelError) as error:
             if len(refusals := [*refusals, error]) > _MOST_REFUSED * num_simulations:

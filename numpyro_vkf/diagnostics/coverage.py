@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import bdtr, bdtrc
 
 from numpyro_vkf.chain import Chain
+from numpyro_vkf.gaussian.linalg import leading
 
 _EVENTS = {"in the 50% interval": (0.25, 0.75), "in the 90% interval": (0.05, 0.95), "below the median": (0.0, 0.5)}
 _ALLOWED = np.array([0.2, 0.06, 0.15])  # no model is true, and these are departures that a user would not mind
@@ -30,7 +31,7 @@ def _is_off(hits: np.ndarray, counts: np.ndarray, steps: np.ndarray) -> np.ndarr
 def measure_coverage(chain: Chain, name: str, ranks: np.ndarray) -> Coverage:
     term, (steps, series, _) = chain.terms[name], chain.shape
     cells = np.asarray(term.placement.gather(np.arange(steps * series).reshape(steps, series)))  # type: ignore[arg-type]
-    cells = np.broadcast_to(cells.reshape(cells.shape + (1,) * (ranks.ndim - cells.ndim)), ranks.shape)
+    cells = np.broadcast_to(leading(cells, ranks), ranks.shape)
     cells, ranks = cells[np.isfinite(ranks)], ranks[np.isfinite(ranks)]
     events = [(low <= ranks) & (ranks < high) for low, high in _EVENTS.values()]
     hits = np.stack([np.bincount(cells % series, event, series) for event in events], 1)

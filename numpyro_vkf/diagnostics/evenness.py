@@ -5,6 +5,7 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp
 
 _CONSTANT = 0.1  # nats between the largest and the smallest of weights that differ by rounding alone
 _LEAST_SHARE, _EVEN_SHARE = 0.1, 0.25  # of the draws that are effective
@@ -53,8 +54,8 @@ def measure_evenness(
 ) -> tuple[Evenness, np.ndarray]:
     """For `log_weights` (draws, sets), standardised `statics` (draws, sets, k) and `rows` (draws, rows, sets, d)."""
     (weights, k), count = _smooth(log_weights.T), len(log_weights)
-    effective, top = 1 / np.sum(weights**2, 1), log_weights.max(0)
-    gap = np.log(np.exp(log_weights - top).mean(0)) + top - log_weights.mean(0)
+    effective = 1 / np.sum(weights**2, 1)
+    gap = logsumexp(log_weights, 0) - math.log(count) - log_weights.mean(0)
     excess = weights - 1 / count
 
     def shifts(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

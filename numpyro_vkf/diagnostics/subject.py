@@ -37,7 +37,7 @@ class Subject(NamedTuple):
         return [f"'{name}'" + f"[{i}]" * (size > 1) for name, size in sizes.items() for i in range(size)]
 
     def checked_start(self) -> Start:
-        return self.data.checked_start(self.posterior.at_centre())
+        return self.data.checked_start(self.posterior)
 
     def missed_mode(self) -> str | None:
         """What to say of a mode of the globals that the guide misses, if a wider search finds one."""

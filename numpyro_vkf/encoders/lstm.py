@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_vkf.gaussian.linalg import select
 from numpyro_vkf.gaussian.parallel import either
 
 LSTM_WEIGHTS = ("lstm_input", "lstm_hidden", "lstm_output")
@@ -66,7 +67,7 @@ def _scan_in_windows(step: Callable, first: Any, drives: Array) -> tuple[Any, Ar
 
     def advance(state: Any, index: Array) -> tuple[Any, Array]:
         moved, hidden = step(state, drives[index.clip(max=len(drives) - 1)])
-        return jax.tree.map(lambda new, old: jnp.where(index < len(drives), new.T, old.T).T, moved, state), hidden
+        return select(index < len(drives), moved, state), hidden
 
     def one_pass(before: tuple[Any, Array], _: None) -> tuple[tuple[Any, Array], None]:
         starts = jax.tree.map(lambda head, ends: jnp.concatenate([head[None], ends[:-1]]), first, before[0])

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_vkf.errors import InferenceError
-from numpyro_vkf.inference.precision import LARGEST_ROUNDING, raise_for_rounding
+from numpyro_vkf.inference.precision import is_too_sparse, raise_for_rounding
 from numpyro_vkf.inference.trust import LARGEST_CHANGE
 
 _LARGEST_SURPRISE = 3.0
@@ -20,28 +20,33 @@ class Strain(NamedTuple):
     surprise: Any = 0.0  # of the smoother's path under the filter, in the worst series: about 1 at most
 
 
+_FAULTS = {
+    "coarse": "The filter weighs a grid of values spread over the prior of the per-series scales and coefficients, and "
+    "for some series none is close: the prior is too vague, or that series lies far in its tail. Give it the data's "
+    "scale, best through globals that the series share; or use `sample_posterior` and `forecast`.",
+    "lost": "The filter lost track of the state: it rules out the path that the whole series supports. Early data may "
+    "allow several modes, of which a Gaussian filter follows one. Tighten the prior on the initial state, or use "
+    "`sample_posterior` and `forecast`, which search for the right mode.",
+    "unsettled": "The filter did not settle: at some step the posterior is far from any Gaussian, or the model gives "
+    "NaN. Mask gross outliers, and tighten the prior on the initial state.",
+}
+
+
+def _faults(strain: Strain) -> dict[str, Any]:
+    return {
+        "coarse": strain.coarseness > _LARGEST_COARSENESS,
+        "lost": strain.surprise > _LARGEST_SURPRISE,
+        "unsettled": ~(strain.change < LARGEST_CHANGE),
+    }
+
+
 def is_sound(strain: Strain) -> Array:
-    """Whether `raise_for_strain` would pass an update. One flag is quicker to fetch than the whole `Strain`."""
-    is_dense = [spacing <= LARGEST_ROUNDING for spacing in strain.rounding.values()]
-    return jnp.stack([strain.change < LARGEST_CHANGE, ~(strain.coarseness > _LARGEST_COARSENESS), *is_dense]).all()
+    """Whether `raise_for_strain` would pass. One flag is quicker to fetch than the whole `Strain`."""
+    return ~jnp.array([*_faults(strain).values(), *map(is_too_sparse, strain.rounding.values())]).any()
 
 
 def raise_for_strain(strain: Strain) -> None:
     raise_for_rounding(strain.rounding)
-    if strain.coarseness > _LARGEST_COARSENESS:
-        raise InferenceError(
-            "The filter weighs a grid of values spread over the prior of the per-series scales and coefficients, and "
-            "for some series none is close: the prior is too vague, or that series lies far in its tail. Give it "
-            "the data's scale, best through globals that the series share; or use `sample_posterior` and `forecast`."
-        )
-    if strain.surprise > _LARGEST_SURPRISE:
-        raise InferenceError(
-            "The filter lost track of the state: it rules out the path that the whole series supports. Early data "
-            "may allow several modes, of which a Gaussian filter follows one. Tighten the prior on the initial "
-            "state, or use `sample_posterior` and `forecast`, which search for the right mode."
-        )
-    if not strain.change < LARGEST_CHANGE:
-        raise InferenceError(
-            "The filter did not settle: at some step the posterior is far from any Gaussian, or the model gives "
-            "NaN. Mask gross outliers, and tighten the prior on the initial state."
-        )
+    for name, is_present in _faults(strain).items():
+        if is_present:
+            raise InferenceError(_FAULTS[name])

@@ -6,11 +6,10 @@ The objective is the ELBO, averaged over 2q points, one to either side along eac
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_vkf.gaussian.linalg import log_diagonal, matmul, matvec, squared_norm, triangularise, vecmat
+from numpyro_vkf.gaussian.linalg import log_diagonal, matmul, matvec, select, squared_norm, triangularise, vecmat
 
 _LONGEST_STEP = 2.0  # in units of a search's reach
 
@@ -76,7 +75,7 @@ def fit_gaussians(
         is_better = is_sane & (move.elbo > best.elbo - slack)
         is_overshooting = jnp.sum(move.step * best.step / reach**2, -1) < 0
         share *= jnp.where(is_better, jnp.where(is_overshooting & (move.size > 0.5 * best.size), 0.6, 1.4), 0.4)
-        best = jax.tree.map(lambda new, old: jnp.where(is_better, new.T, old.T).T, move, best)
+        best = select(is_better, move, best)
         # Until some Gaussian has given finite values, try narrower ones.
         best = best._replace(axes=best.axes * jnp.where(jnp.isfinite(best.elbo), 1.0, 0.3)[:, None, None])
         return best.taken(share := share.clip(1e-3, 1)), best, share, extra, count + 1

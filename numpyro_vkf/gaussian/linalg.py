@@ -17,6 +17,16 @@ def _slices(x: Array, axis: int) -> list[Array]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
+def leading(x: Any, like: Any) -> Any:
+    """`x`, made to broadcast along the leading axes of `like`."""
+    return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
+
+
+def select(condition: Array, then: Any, otherwise: Any) -> Any:
+    """`jnp.where` for pytrees, with `condition` on the leading axes of each array."""
+    return jax.tree.map(lambda a, b: jnp.where(leading(condition, a), a, b), then, otherwise)
+
+
 def total(x: Array, axis: int = -1) -> Array:
     """`x.sum(axis)`. A short axis is added up by hand, which fuses where a reduction would call a library."""
     return reduce(lax.add, _slices(x, axis)) if 0 < x.shape[axis] <= _SHORT_AXIS else x.sum(axis)

@@ -8,6 +8,8 @@ from jax import Array, lax
 from jax.scipy.special import ndtr
 from scipy.special import ndtri
 
+from numpyro_vkf.gaussian.linalg import leading
+
 _HALVINGS = 20
 
 
@@ -19,7 +21,7 @@ class Mixture(NamedTuple):
     def average(self, values: Array) -> Array:
         """A component with no weight may be NaN."""
         if self.weights is not None:
-            weights = self.weights.reshape(self.weights.shape + (1,) * (values.ndim - self.weights.ndim))
+            weights = leading(self.weights, values)
             values = jnp.where(weights > 0, weights * values, 0.0)
         return jnp.mean(values, 0)
 
@@ -61,7 +63,7 @@ class Mixture(NamedTuple):
             is_open = high - low > tolerance  # so that no element's result depends on another's
             return jnp.where(is_open & is_low, middle, low), jnp.where(is_open & ~is_low, middle, high), count + 1
 
-        counts = None if self.weights is None else self.weights > 1e-6
+        counts = None if self.weights is None else leading(self.weights, own) > 1e-6
         start = own.min(0, initial=jnp.inf, where=counts), own.max(0, initial=-jnp.inf, where=counts), 0
         low, high, _ = lax.while_loop(lambda s: (s[1] - s[0] > tolerance).any() & (s[2] < _HALVINGS), halve, start)
         return (low + high) / 2

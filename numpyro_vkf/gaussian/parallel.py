@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_vkf.gaussian.factors import Factors, Transition
-from numpyro_vkf.gaussian.linalg import joint_root, matmul, matvec
+from numpyro_vkf.gaussian.linalg import joint_root, matmul, matvec, select
 from numpyro_vkf.gaussian.riccati import latents_first, retreat, solve
 
 _FEWEST_STEPS = 128
@@ -51,7 +51,7 @@ def cumulative(join: Callable[[Any, Any], Any], elements: Any, *, reverse: bool 
         partner = index + reach if reverse else index - reach
         other = jax.tree.map(lambda x: x[partner.clip(0, count - 1)], now)
         joined, exists = join(now, other) if reverse else join(other, now), (partner >= 0) & (partner < count)
-        return jax.tree.map(lambda new, old: jnp.where(exists, new.T, old.T).T, joined, now), None
+        return select(exists, joined, now), None
 
     return lax.scan(double, elements, 2 ** jnp.arange((count - 1).bit_length()))[0]
 

@@ -68,6 +68,7 @@ def _free_slope(transforms: dict[str, Any], free: Globals, slope: Globals) -> Gl
 
 
 def _ravel(tree: Any) -> np.ndarray:
+    """SciPy needs float64, which `ravel_pytree` would not keep. On the host there is nothing to compile, either."""
     return np.concatenate([np.zeros(0), *map(np.ravel, jax.device_get(jax.tree.leaves(tree)))])
 
 

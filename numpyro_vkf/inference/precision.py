@@ -9,7 +9,7 @@ from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.gaussian.linalg import largest, squared_norm
 from numpyro_vkf.inference.expansion import Expansion
 
-LARGEST_ROUNDING = 0.06  # one unit in the last place, in sds: noise of 2e-6 times the state, in float32
+_LARGEST_ROUNDING = 0.06  # one unit in the last place, in sds: noise of 2e-6 times the state, in float32
 
 
 def rounding(chain: Chain, expansion: Expansion, path: Array) -> dict[str, Array]:
@@ -18,7 +18,7 @@ def rounding(chain: Chain, expansion: Expansion, path: Array) -> dict[str, Array
     for name, term in chain.terms.items():
         density, jacobian = expansion.at.densities[name], expansion.jacobians[name]
         counts = term.family.weight(density)[..., None] > 0
-        stiffness = jnp.sqrt(squared_norm(expansion.quadratics[name].root.mT))
+        stiffness = expansion.quadratics[name].stiffness
         magnitude = largest(jnp.abs(jacobian * term.placement.gather(path)[..., None, :]))
         spacing = jnp.finfo(path.dtype).eps * jnp.maximum(magnitude, term.family.magnitude(density)[..., None])
         squares = squared_norm(jnp.where(counts, spacing * stiffness, 0.0))
@@ -30,9 +30,13 @@ def or_float64(like: Array) -> str:
     return ", or use float64 with `numpyro.enable_x64()`" if like.dtype == np.float32 else ""
 
 
+def is_too_sparse(spacing: Array) -> Array:
+    return spacing > _LARGEST_ROUNDING
+
+
 def raise_for_rounding(spacings: dict[str, Array]) -> None:
     for name, spacing in spacings.items():
-        if spacing > LARGEST_ROUNDING:
+        if is_too_sparse(spacing):
             raise InferenceError(
                 f"The noise of site '{name}' is too small for {spacing.dtype} at the state's magnitude: neighbouring "
                 f"numbers lie {spacing:.2g} sd apart. Centre the data and the state near zero"

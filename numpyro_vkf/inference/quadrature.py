@@ -14,7 +14,17 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_vkf.chain import Family
-from numpyro_vkf.gaussian.linalg import cholesky_pair, diagonal, largest, matmul, matvec, squared_norm, total, vecmat
+from numpyro_vkf.gaussian.linalg import (
+    cholesky_pair,
+    diagonal,
+    largest,
+    leading,
+    matmul,
+    matvec,
+    squared_norm,
+    total,
+    vecmat,
+)
 from numpyro_vkf.gaussian.points import normal_points
 
 _NODES, _SPACING = 16, 0.55  # a grid over ±4.4 sd
@@ -30,6 +40,11 @@ class Quadratic(NamedTuple):
     expected: Array  # (*elements,): the mean log density over the spread
     hermite: Array  # (*elements, k, 4): the log density's first four Hermite coefficients, per sd
 
+    @property
+    def stiffness(self) -> Array:
+        """(*elements, k): one over the sd that the element alone allows each coordinate."""
+        return jnp.sqrt(squared_norm(self.root.mT))
+
 
 def _average(function: Callable[[Array, Array], Any], centre: Array, root: Array) -> Any:
     """The mean of function(x, ξ) over x = centre + ξ root, with ξ standard normal. Nodes are visited one by one."""
@@ -41,16 +56,12 @@ def _average(function: Callable[[Array, Array], Any], centre: Array, root: Array
     def weighted(point: Array) -> tuple[Array, Any]:
         node = point - shift
         weight = jnp.exp(-0.5 * node[..., 0] ** 2) if size == 1 else jnp.ones(centre.shape[:-1])
-        return weight, jax.tree.map(lambda x: _per_element(weight, x) * x, function(centre + vecmat(node, root), node))
+        return weight, jax.tree.map(lambda x: leading(weight, x) * x, function(centre + vecmat(node, root), node))
 
     nodes = jnp.asarray(points, centre.dtype)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(weighted, nodes[0]))
     weight, sums = lax.scan(lambda sums, point: (jax.tree.map(jnp.add, sums, weighted(point)), None), zeros, nodes)[0]
-    return jax.tree.map(lambda x: x / _per_element(weight, x), sums)
-
-
-def _per_element(values: Array, like: Array) -> Array:
-    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+    return jax.tree.map(lambda x: x / leading(weight, x), sums)
 
 
 def expected_log_density(family: Family, density: Any, centre: Array, covariance: Array | None) -> Array:

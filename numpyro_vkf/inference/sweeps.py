@@ -14,7 +14,7 @@ from jax import Array, lax
 from numpyro_vkf.chain import Chain, is_curved, is_linear_gaussian
 from numpyro_vkf.gaussian.factors import Regression, Transition, multiply
 from numpyro_vkf.gaussian.filter import Belief, Pairs, Tilt, filter_pairs, hand_on, tilted
-from numpyro_vkf.gaussian.linalg import matvec, squared_norm, total
+from numpyro_vkf.gaussian.linalg import matvec, select, squared_norm, total
 from numpyro_vkf.inference.expansion import Expansion, Spreads, Target, expand, first_spreads, next_spreads, squared_sds
 from numpyro_vkf.inference.precision import rounding
 from numpyro_vkf.inference.second_order import second_order
@@ -129,7 +129,7 @@ def run_filter(
             _handover(*jax.tree.map(lambda x: x[-1], (path, expansion.at.following, pairs, transition))),
         )
         latest = tilt, None if progress.roots is None else pairs.root
-        kept = jax.tree.map(lambda old, new: jnp.where(is_settled.T, old.T, new.T).T, progress[-2:], latest)
+        kept = select(is_settled, progress[-2:], latest)
         return result, _Progress(pace, waited, is_settled, *kept)
 
     zeros = jnp.zeros(grid)

@@ -60,7 +60,7 @@ def _measure(target: Target, start: Start, disagreement: Array) -> Doubts:
         jacobian, density, place = expansion.jacobians[name], expansion.at.densities[name], term.placement
         counts = term.family.weight(density)[..., None] > 0
         sd = jnp.sqrt(squared_norm(matmul(jacobian, place.gather(best.roots))))
-        stiffness = jnp.sqrt(squared_norm(expansion.quadratics[name].root.mT))
+        stiffness = expansion.quadratics[name].stiffness
         gap = jnp.abs(replayed.coordinates[name] - expansion.at.coordinates[name]) / jnp.maximum(sd, 0.1 / stiffness)
         drift = jnp.maximum(drift, jnp.sqrt(jnp.mean(jnp.where(counts & (stiffness > 0), gap, 0.0) ** 2)))
     scaled = [name for name, term in chain.terms.items() if term.family.is_latent and any(term.family.is_scale)]

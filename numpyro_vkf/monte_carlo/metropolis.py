@@ -70,6 +70,7 @@ def _propose(key: Array, now: Array, angle: Array) -> tuple[Array, Array, Array]
     """
     size, (kind_key, scale_key, key) = now.shape[-1], jax.random.split(key, 3)
     freedom, is_turn = size + 3, jax.random.bernoulli(kind_key, shape=jnp.shape(angle))
+    # Sums of squares stand in for `jax.random.chisquare` and `t`, whose rejection loops are slow to compile.
     draws = jax.random.normal(scale_key, (*now.shape[:-1], freedom + size)) ** 2
     variance = jnp.where(
         is_turn, (freedom + jnp.sum(now**2, -1)) / draws.sum(-1), freedom / draws[..., :freedom].sum(-1)

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from numpyro_vkf.compiling import jit_for
 from numpyro_vkf.gaussian.filter import Pairs
-from numpyro_vkf.gaussian.linalg import matvec
+from numpyro_vkf.gaussian.linalg import matvec, select
 from numpyro_vkf.inference.expansion import Target, linearise
 from numpyro_vkf.inference.posterior import Posterior, draw_coefficients, draw_globals, standard_noise
 from numpyro_vkf.inference.start import Start
@@ -56,5 +56,5 @@ def prediction_ranks(posterior: Posterior, start: Start, key: Array) -> dict[str
         rank = (below + jax.random.uniform(tie_key, ties.shape) * (ties + 1)) / (_FILTERS * _DRAWS_EACH + 1)
         is_later = term.placement.gather(jnp.ones(chain.shape[:2], bool).at[0].set(False))
         counts = is_later & (term.family.weight(typical.densities[name]) > 0)
-        ranks[name] = jnp.where(counts.reshape(counts.shape + (1,) * (rank.ndim - counts.ndim)), rank, jnp.nan)
+        ranks[name] = select(counts, rank, jnp.nan)
     return ranks

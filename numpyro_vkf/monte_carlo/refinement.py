@@ -77,12 +77,13 @@ def _watched(latents: Latents) -> np.ndarray:
 
 
 def _mixing(watched: np.ndarray) -> Mixing:
+    """NumPyro's diagnostics, on ranks. They take all the coordinates at once, where ArviZ's would loop over them."""
     from scipy.stats import rankdata  # slow to import
 
     moving = watched[..., np.ptp(watched, (0, 1)) > 1e-5 * np.abs(watched).max((0, 1))].astype(float)
     if not (moving.size and np.isfinite(watched).all()):
         return Mixing(np.inf, 0.0)
-    ranks = rankdata(moving.reshape(-1, moving.shape[-1]), axis=0)  # as ArviZ does
+    ranks = rankdata(moving.reshape(-1, moving.shape[-1]), axis=0)
     moving = ndtri(ranks / (len(ranks) + 1)).reshape(moving.shape)
     with np.errstate(divide="ignore", invalid="ignore"):
         draws = effective_sample_size(moving)

@@ -1,4 +1,4 @@
-"""A site's distribution in a standard form, and the coordinates through which the path moves it."""
+"""A site's distribution in a standard form."""
 
 import copy
 from typing import Any, NamedTuple

@@ -10,6 +10,7 @@ from jax import Array, lax
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
+from numpyro_vkf.eager import is_concrete
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.reading.densities import latent_density, observed_density, unwrap
 from numpyro_vkf.reading.splicing import site_key, splice_latent, splice_observed, without_placeholders
@@ -183,7 +184,7 @@ class _Feed(Messenger):
             fed[name] = result
             if result and value is not result.unconstrained:
                 transform = biject_to(site["fn"].support)
-                if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(transform)):
+                if is_concrete(transform):
                     origins[id(value)] = (result.unconstrained, transform)
                     alive.append(value)
             return value

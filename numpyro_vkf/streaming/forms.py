@@ -17,7 +17,7 @@ def is_number(leaf: Any) -> bool:
 def form_of(arguments: Arguments) -> tuple[tuple, list[Any]]:
     """What one compiled step serves, and the leaves that may change from call to call."""
     leaves, tree = jax.tree.flatten(arguments)
-    return (tree, *map(_form_of_leaf, leaves)), [leaf for leaf in leaves if is_number(leaf)]
+    return (tree, jax.enable_x64.value, *map(_form_of_leaf, leaves)), [leaf for leaf in leaves if is_number(leaf)]
 
 
 def _form_of_leaf(leaf: Any) -> Any:

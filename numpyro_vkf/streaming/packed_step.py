@@ -25,6 +25,9 @@ class PackedStep:
 
     def __init__(self, step: Any, signature: Callable[[Params], Array], example: tuple) -> None:
         like = step.eval_shape(*example)[0]
+        self._is_small = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like)) <= _MOST_PACKED
+        if not self._is_small:
+            return
         self._state, self._results = Packing(like.state), Packing(like)
 
         def packed(params: Params, words: Array, numbers: list[Any]) -> Array:
@@ -44,14 +47,15 @@ class PackedStep:
         self._signed = leaves if all(isinstance(x, Array) for x in leaves) else [], (found := signed.tobytes())
         return found
 
-    def __call__(self, params: Params, state: FilterState, numbers: list[Any]) -> Filtered | None:
-        """None if the step is large, traced or sharded, or if something is wrong."""
+    def __call__(self, params: Params, state: FilterState, numbers: list[Any]) -> tuple[Filtered, Any] | None:
+        """The results, and whether they are sound. None for a large, traced or sharded step, or for other params."""
         leaves = jax.tree.leaves(state)
-        if self._results.bytes > _MOST_PACKED or not is_at_hand(leaves + numbers):
+        if not self._is_small or not is_at_hand(leaves + numbers):
             return None
         if self._signature(params) != state.signature.tobytes():
             return None
         words = self._compiled(params, self._state.pack_on_host(leaves), numbers)
-        if isinstance(words, jax.core.Tracer) or not (words := np.asarray(words))[-1]:
+        if isinstance(words, jax.core.Tracer):
             return None
-        return self._results.unpack_on_host(words)
+        words = np.asarray(words)
+        return self._results.unpack_on_host(words), words[-1]

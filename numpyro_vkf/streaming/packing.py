@@ -15,7 +15,6 @@ class Packing:
         self._leaves, self._tree = jax.tree.flatten(like)
         self._record = np.dtype([("", x.dtype, x.shape) for x in self._leaves])
         self._scalars = [index for index, x in enumerate(self._leaves) if not x.shape]
-        self.bytes = self._record.itemsize
 
     def pack(self, tree: Any) -> Array:
         return jnp.concatenate([lax.bitcast_convert_type(x, jnp.uint32).ravel() for x in jax.tree.leaves(tree)])

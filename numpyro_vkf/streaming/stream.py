@@ -104,12 +104,13 @@ class Stream:
     def update(self, params: Params, state: FilterState, piece: Arguments, numbers: list[Any]) -> Filtered:
         if self._is_traceable or self._suits_tracers(params, state, piece, numbers):
             self._packed = self._packed or PackedStep(self._compiled, self._signature, (params, state, numbers))
-            if filtered := self._packed(params, state, numbers):
-                return filtered
-            filtered, is_fine, is_same = self._compiled(params, state, numbers)
-            if not is_concrete(is_fine := is_fine & is_same):
-                require(_require_fine, is_fine)
-                return filtered
+            if packed := self._packed(params, state, numbers):
+                filtered, is_fine = packed
+            else:
+                filtered, is_fine, is_same = self._compiled(params, state, numbers)
+                if not is_concrete(is_fine := is_fine & is_same):
+                    require(_require_fine, is_fine)
+                    return filtered
             if is_fine:
                 return filtered
         # With real data in hand, each check can say what is wrong.

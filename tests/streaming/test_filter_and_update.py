@@ -113,6 +113,15 @@ class TestLinear:
         with pytest.raises(ModelError, match="other params"):
             self.guide.update(params, now, *news)
 
+    def test_update_goes_on_in_float64(self, params):
+        news = self.x[:1], self.y[:1]
+        now = self.guide.update(params, self.guide.filter(params, self.x, self.y), *news)
+        expected = self.guide.update(params, now, *news)
+        with jax.enable_x64():
+            found = self.guide.update(params, now, *news)
+        assert found.mean["z"].dtype == np.float64
+        assert_same_filter(found, expected)
+
     def test_update_refuses_what_does_not_continue_the_filter(self, params):
         now, x, y = self.guide.filter(params, self.x, self.y), self.x[:1], self.y[:1]
         with pytest.raises(ModelError, match="NaN covariate"):
