@@ -112,7 +112,7 @@ def linear() -> None:
             observation_matrix=x[:, :, None],
             observation_covariance=NOISE_SD**2,
         )
-        results, seconds = race(jobs, rounds=3)
+        results, seconds = race(jobs, rounds=2, repeats=3)
         errors = {name: rms_error(found[0], exact) for name, found in results.items()}
         report(f"{SERIES} linear series of {STEPS} steps, state size {size}", seconds, errors)
 
@@ -142,7 +142,7 @@ def volatility() -> None:
     exact, jobs = model.exact(y[:, :SCORED]).filtered, guide_jobs(*ready(model, y[:, :10]), y)
     ours = rms_error(jobs["AutoVKF, jitted"]()[0][:, :SCORED], exact)
     count = round(1000 * (rms_error(bootstrap_filter(y[:, :SCORED], 1000)[0], exact) / ours) ** 2)
-    results, seconds = race(jobs | {f"{count} particles": partial(bootstrap_filter, y, count)}, rounds=1)
+    results, seconds = race(jobs | {f"{count} particles": partial(bootstrap_filter, y, count)}, rounds=3)
     errors = {name: rms_error(found[0][:, :SCORED], exact) for name, found in results.items()}
     report(f"{SERIES} volatility series of {STEPS} steps", seconds, errors)
 

@@ -8,15 +8,18 @@ import jax
 import numpy as np
 
 
-def race(jobs: dict[str, Callable[[], Any]], rounds: int = 5, repeats: int = 1) -> tuple[dict, dict[str, float]]:
-    """Each job's result, from a first call that is not timed, and its median seconds for a call."""
+def race(jobs: dict[str, Callable[[], Any]], rounds: int, repeats: int = 1) -> tuple[dict, dict[str, float]]:
+    """Each job's result, from a first call that is not timed, and its median seconds for a call.
+
+    In each round a job runs `repeats` times in a row, as its first run pays for the memory that another has freed.
+    """
     results, times = {name: jax.block_until_ready(job()) for name, job in jobs.items()}, {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():
-            start = time.perf_counter()
             for _ in range(repeats):
+                start = time.perf_counter()
                 jax.block_until_ready(job())
-            times[name].append((time.perf_counter() - start) / repeats)
+                times[name].append(time.perf_counter() - start)
     return results, {name: float(np.median(seconds)) for name, seconds in times.items()}
 
 

@@ -23,8 +23,9 @@ class FilterState(NamedTuple):
 
     def typical(self, posterior: Posterior) -> tuple[Globals, Array]:
         """One filter's globals and coefficients, and its last pair (series, d)."""
-        coefficients = posterior.chain.named_coefficients(self.bank.coefficients[0, 0])
-        return posterior.named(self.bank.globals_[0]) | coefficients, self.beliefs.pair[0, 0]
+        first = self.bank.globals_[0], self.bank.coefficients[0, 0], self.beliefs.pair[0, 0]
+        vector, coefficients, pair = (jnp.asarray(x, float) for x in first)  # float64 may have been turned on since
+        return posterior.named(vector) | posterior.chain.named_coefficients(coefficients), pair
 
 
 class Filtered(NamedTuple):

@@ -24,7 +24,7 @@ def test_the_log_density_is_that_of_the_draws_and_its_gradient_follows_the_draw(
 
     @jax.jit
     def measure(noise):
-        jacobian = jax.jacobian(posterior.deviation)(noise)
+        jacobian = jax.jacobian(posterior.transport)(noise)[0]
         expected = dist.Normal().log_prob(noise).sum() - jnp.linalg.slogdet(jacobian)[1]
         score = jax.grad(lambda loc: posterior._replace(loc=loc).draw(noise)[1])(posterior.loc)
         return posterior.draw(noise)[1], expected, score @ jacobian
