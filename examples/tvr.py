@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+import numpyro  # noqa: F401 - ArviZ 1 loads it lazily, and loses any submodule that is imported before it
 import optax
 import pandas as pd
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO

@@ -19,7 +19,7 @@ from numpyro_vkf.filtering.results import Filtered, series_axes
 from numpyro_vkf.filtering.strain import raise_for_strain
 from numpyro_vkf.inference.posterior import Posterior
 from numpyro_vkf.inference.sampling import finite_draws
-from numpyro_vkf.params import is_for_a_path_alone, posterior_from
+from numpyro_vkf.params import is_for_a_path_alone, mark_name, posterior_from
 from numpyro_vkf.progress import with_progress
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.refusals import check_filter
@@ -47,7 +47,7 @@ class Answers(NamedTuple):
 
     def _by_chunk(self, job: Job, arguments: Arguments, limit: int, also_given: Any = None, axes_of: Any = None) -> Any:
         """`job` on all the series. By default its results are sites, each with one axis before its own."""
-        arguments, traced = self.data_sets.identify(arguments)
+        arguments, traced = self.data_sets.identify(arguments, mark=self.params.get(mark_name(self.prefix)))
         given = self.params, also_given, traced.program
         with at_once(given):  # results are gathered on the host, also under a caller's `jax.jit`
             chunks = plan_chunks(self.data_sets, arguments, traced, limit) if is_concrete(given) else None

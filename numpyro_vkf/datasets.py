@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.eager import at_once, is_concrete
+from numpyro_vkf.eager import at_once, is_concrete, require_same_hashing
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.inference.posterior import Posterior
 from numpyro_vkf.inference.start import Start, find_start
@@ -17,8 +17,8 @@ from numpyro_vkf.inference.trust import require_trust
 from numpyro_vkf.reading.arguments import Arguments, Features
 from numpyro_vkf.reading.future import end_at_last_observations, split
 from numpyro_vkf.reading.model import Reading, read_chain
-from numpyro_vkf.reading.recognition import Recogniser
-from numpyro_vkf.reading.refusals import check_supports
+from numpyro_vkf.reading.recognition import Recogniser, require_same_mark
+from numpyro_vkf.reading.refusals import check_globals, check_supports
 from numpyro_vkf.reading.survey import Survey
 from numpyro_vkf.reading.tracing import TracedModel, trace_model
 
@@ -58,6 +58,7 @@ class DataSets:
     def __init__(self, model: Callable, init_loc_fn: Callable | None, local_sites: Collection[str]) -> None:
         self.model, self.init_loc_fn, self.local_sites = model, init_loc_fn, local_sites
         self.training_arguments: Arguments | None = None
+        self.training_mark: np.ndarray | None = None  # as params with globals hold it
         self.loaded: dict[str, Any] = {}  # what a saved file says of the training data, their roles among it
         self._training_indices: dict[str, Array] = {}
         self._training: DataSet | None = None
@@ -77,6 +78,8 @@ class DataSets:
     def training(self, data: DataSet) -> None:
         self.training_arguments, self._training = data.arguments, data
         self._training_indices = dict(data.traced.survey.indices)
+        has_mark = data.reading.global_names and is_concrete(data.arguments)
+        self.training_mark = data.arguments.mark() if has_mark else None
 
     @property
     def known(self) -> DataSet | None:
@@ -91,13 +94,17 @@ class DataSets:
     def _recogniser(self) -> Recogniser:
         return Recogniser(self.model, self.training_arguments, self.training.reading if self.training else None)
 
-    def resolve(self, arguments: Arguments, batch: Batch | None = None, *, predicting: bool = False) -> DataSet:
-        return self.data_set(*self.identify(arguments, batch, predicting=predicting))
+    def resolve(self, arguments: Arguments, batch: Batch | None = None) -> DataSet:
+        """For training, if there is a `batch`."""
+        return self.data_set(*self.identify(arguments, batch), is_for_training=batch is not None)
 
     def identify(
-        self, arguments: Arguments, batch: Batch | None = None, *, predicting: bool = False
+        self, arguments: Arguments, batch: Batch | None = None, *, mark: Any = None, predicting: bool = False
     ) -> tuple[Arguments, TracedModel]:
-        """`arguments`, or those of the training data if they hold no observations; and the model traced on them."""
+        """`arguments`, or those of the training data if they hold no observations; and the model traced on them.
+
+        `mark` is that of the params which will answer.
+        """
         traced = self._recogniser.trace_unless_training(arguments, lambda: self.trace(arguments, batch), predicting)
         if traced is None:
             assert self.training is not None
@@ -106,6 +113,9 @@ class DataSets:
                     "The guide was trained on minibatches, so it cannot tell which series these are. Pass their "
                     "observations. To predict, give the draws of `sample_posterior` to `Predictive`."
                 )
+            if not predicting:  # `Predictive` runs the model itself on the covariates that it is given
+                self._recogniser.require_same_covariates(arguments)
+            require_same_mark(mark, self.training_mark)
             arguments, traced = self.training.arguments, self.training.traced
             traced = self.trace(arguments, batch) if traced.is_sample else traced
         if predicting and traced.survey.indices:
@@ -115,11 +125,11 @@ class DataSets:
             )
         return arguments, traced
 
-    def data_set(self, arguments: Arguments, traced: TracedModel) -> DataSet:
+    def data_set(self, arguments: Arguments, traced: TracedModel, *, is_for_training: bool = False) -> DataSet:
         for data in (self.training, self._latest) if traced.is_concrete else ():
             if data and data.traced.digest == traced.digest:
                 return data
-        data = self.read(arguments, traced)
+        data = self.read(arguments, traced, is_for_training=is_for_training)
         if traced.is_concrete:
             self._latest = data
         return data
@@ -159,7 +169,13 @@ class DataSets:
                 f"subsampling ({error}). Take sizes from the plate's indices, or pass subsample_size=None."
             ) from error
 
-    def read(self, arguments: Arguments, traced: TracedModel, *, is_made_up: bool = False) -> DataSet:
+    def read(
+        self, arguments: Arguments, traced: TracedModel, *, is_made_up: bool = False, is_for_training: bool = False
+    ) -> DataSet:
+        require_same_hashing(traced.program)
+        if not is_for_training:
+            trained = self.loaded.get("supports") or (self.training.reading.global_names if self.training else ())
+            check_globals(trained, traced.survey)
         earlier = self.known
         if earlier is None and traced.is_concrete and not traced.is_local:
             shard = arguments.one_shard()

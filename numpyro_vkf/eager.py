@@ -6,6 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+
+from numpyro_vkf.errors import ModelError
 
 
 def is_concrete(tree: Any) -> bool:
@@ -22,6 +25,18 @@ def is_at_hand(leaves: list[Any]) -> bool:
     """Whether NumPy can read them all, with no gathering."""
     others = [leaf for leaf in leaves if type(leaf) is not np.ndarray]
     return not others or (is_concrete(others) and not is_spread(others))
+
+
+def require_same_hashing(tree: Any) -> None:
+    """NumPyro orders a distribution's arrays by their names' hashes. Hosts that compile unlike programs would hang."""
+    if jax.process_count() > 1 and is_spread(tree):
+        with jax.core.eval_context():
+            hashes = process_allgather(np.uint32(hash("numpyro") % 2**32))
+        if len(set(hashes.tolist())) > 1:
+            raise ModelError(
+                "The hosts hash strings differently, so NumPyro would build a different program on each. Start them "
+                "all with the environment variable PYTHONHASHSEED=0."
+            )
 
 
 def at_once(tree: Any) -> AbstractContextManager:

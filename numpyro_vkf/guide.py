@@ -1,6 +1,5 @@
 """`AutoVKF`: NumPyro's contract for a guide. The numerics are in `inference`."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -19,8 +18,9 @@ from numpyro_vkf.errors import ModelError
 from numpyro_vkf.filtering.results import Filtered
 from numpyro_vkf.inference.posterior import Posterior, draw
 from numpyro_vkf.inference.start import Start, find_start
-from numpyro_vkf.params import Params, param_names, posterior_from, starting_params
+from numpyro_vkf.params import Params, mark_name, param_names, posterior_from, starting_params
 from numpyro_vkf.reading.arguments import Arguments
+from numpyro_vkf.slips import count_draws, require_levels, require_params
 from numpyro_vkf.streaming.forms import form_of
 from numpyro_vkf.streaming.stream import Stream
 
@@ -84,7 +84,11 @@ class AutoVKF(AutoGuide):
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         predicting = numpyro.get_mask() is False
         arguments = Arguments(args, kwargs)
-        data = self.data_sets.resolve(arguments, predicting=True) if predicting else read_batch(self, arguments)
+        if predicting:
+            mark = numpyro.param(mark_name(self.prefix)) if self.data_sets.training_mark is not None else None
+            data = self.data_sets.data_set(*self.data_sets.identify(arguments, mark=mark, predicting=True))
+        else:
+            data = read_batch(self, arguments)
         posterior = posterior_from(data, self._declare_params(data, predicting), self.encoder, self.prefix)
         values, log_density = draw(posterior, self._start(data, posterior, predicting), numpyro.prng_key())
 
@@ -126,6 +130,7 @@ class AutoVKF(AutoGuide):
         return lax.cond(is_training, lambda known=training.searched[1]: known, lambda: find_start(target)[0])
 
     def _answers(self, params: Params) -> Answers:
+        require_params(params)
         return Answers(self.data_sets, params, self.encoder, self.prefix)
 
     def sample_posterior(
@@ -137,7 +142,7 @@ class AutoVKF(AutoGuide):
 
             z = guide.sample_posterior(key, params, x, y, sample_shape=(1000,))["z"]  # (1000, time, ...)
         """
-        draws = self._answers(params).sample(Arguments(args, kwargs), rng_key, math.prod(sample_shape))
+        draws = self._answers(params).sample(Arguments(args, kwargs), rng_key, count_draws(sample_shape))
         return _shaped(draws, sample_shape)
 
     def quantiles(self, params: Params, quantiles: Sequence[float], /, *args: Any, **kwargs: Any) -> dict[str, Array]:
@@ -149,7 +154,9 @@ class AutoVKF(AutoGuide):
 
             low, high = guide.quantiles(params, [0.05, 0.95])["z"]
         """
-        return self._answers(params).quantiles(Arguments(args, kwargs), quantiles)
+        answers = self._answers(params)
+        require_levels(quantiles)
+        return answers.quantiles(Arguments(args, kwargs), quantiles)
 
     def median(self, params: Params, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """The elementwise median of every site, in the site's own shape.
@@ -183,6 +190,7 @@ class AutoVKF(AutoGuide):
             now = guide.update(params, now, x[t : t + 1], y[t : t + 1])
             now.mean["z"]  # (1, series)
         """
+        require_params(params)
         if not isinstance(now, Filtered):
             raise ModelError("After `params`, `update` takes what `filter` or `update` returned, then the new data.")
         piece = Arguments(args, kwargs)
@@ -218,7 +226,9 @@ class AutoVKF(AutoGuide):
             y_padded = jnp.concatenate([y, jnp.zeros(12)])
             guide.forecast(key, params, x_all, y_padded, num_observed=len(y), sample_shape=(1000,))["y"]  # (1000, 12)
         """
-        draws = self._answers(params).forecast(Arguments(args, kwargs), rng_key, math.prod(sample_shape), num_observed)
+        draws = self._answers(params).forecast(
+            Arguments(args, kwargs), rng_key, count_draws(sample_shape), num_observed
+        )
         return _shaped(draws, sample_shape)
 
     def __getstate__(self) -> dict[str, Any]:

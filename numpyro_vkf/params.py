@@ -99,6 +99,11 @@ def posterior_of(arguments: Arguments, reading: Reading, params: Params, encoder
             f"`params` lack {missing}. Pass the `params` that SVI returned for a guide with the same model, encoder "
             "and prefix."
         )
+    if params.get(f"{prefix}_loc") is not None and not global_sites(reading):
+        raise ModelError(
+            "`params` were trained with global sites, but the model samples none with these arguments. Pass the "
+            "options that they were trained with, in every call; or train a new guide."
+        )
     if is_concrete(params) and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
         raise InferenceError(
             "`params` hold NaN: training diverged. Lower the learning rate, or pass `stable_update=True`."

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from numpyro_vkf.diagnostics.fits import marginal_of
+from numpyro_vkf.filtering.results import Filtered
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,7 +29,8 @@ def _axes(ax: "Axes | None") -> "Axes":
 
 
 def _line(array: ArrayLike, index: Any) -> np.ndarray:
-    array = np.asarray(array)
+    if (array := np.asarray(array)).ndim == 0:
+        raise ValueError("These plots need a site with a time axis. For a global, use ArviZ's plots on `to_arviz`.")
     line = np.atleast_1d(np.squeeze(array if array.ndim == 1 else array[index]))
     if line.ndim != 1:
         raise ValueError(f"An array of shape {array.shape} has more than one line. Pick one, as `index=np.s_[:, 0]`.")
@@ -48,6 +50,15 @@ def _times(time: ArrayLike | None, fit: Any, length: int) -> np.ndarray:
     if time is None and hasattr(fit, "groups") and fit["posterior"].sizes.get("time") == length:
         time = fit["posterior"]["time"]
     return np.arange(length) if time is None else np.asarray(time)
+
+
+def _plot(ax: "Axes", time: np.ndarray, line: np.ndarray, what: str, **style: Any) -> Any:
+    """Returns the colour."""
+    if len(time) != len(line):
+        raise ValueError(
+            f"The {what} has {len(line)} steps, but there are {len(time)} times. Give them the same steps."
+        )
+    return ax.plot(time, line, **{"marker": "o" * (len(line) == 1), **style})[0].get_color()
 
 
 def _labelled(ax: "Axes", site: str, time: np.ndarray) -> "Axes":
@@ -83,16 +94,16 @@ def plot_path(
     """
     ax, (low, middle, high) = _axes(ax), _band(fit, site, index, level)
     time = _times(time, fit, len(middle))
-    color = ax.plot(time, middle, linewidth=1.2)[0].get_color()
+    color = _plot(ax, time, middle, label, linewidth=1.2)
     ax.fill_between(time, low, high, color=color, alpha=0.3, linewidth=0, label=f"{label}, {level:.0%}")
     for name, reference in (references or {}).items():
         low, _, high = _band(reference, site, index, level)
-        color = ax.plot(time, low, "--", linewidth=1, label=f"{name}, {level:.0%}")[0].get_color()
+        color = _plot(ax, time, low, "reference", linestyle="--", linewidth=1, label=f"{name}, {level:.0%}")
         ax.plot(time, high, "--", linewidth=1, color=color)
     if data is not None:
-        ax.plot(time, _line(data, index), label="data", **_DOTS)
+        _plot(ax, time, _line(data, index), "data", label="data", **_DOTS)
     if truth is not None:
-        ax.plot(time, _line(truth, index), color="black", linewidth=1, label="truth")
+        _plot(ax, time, _line(truth, index), "truth", color="black", linewidth=1, label="truth")
     return _labelled(ax, site, time)
 
 
@@ -105,6 +116,8 @@ def plot_filter(filtered: Any, smoothed: Any, site: str, *, filter_index: Any = 
 
         plot_filter(guide.filter(params, x, y), draws, "z", index=np.s_[:, 0])
     """
+    if isinstance(smoothed, Filtered):
+        raise TypeError("`plot_filter` takes the filter first, and then the smoother.")
     index = options.get("index", ...) if filter_index is None else filter_index
     time = _times(options.get("time"), smoothed, len(_band(filtered, site, index, 0.5)[0]))
     shared = {name: value for name, value in options.items() if name in ("level", "ax")}
@@ -135,14 +148,17 @@ def plot_forecast(
     ax, past = _axes(ax), np.zeros(0) if history is None else _line(history, index)
     bands = {level: _band(ahead, site, index, level) for level in sorted(levels)}
     middle = next(iter(bands.values()))[1]
-    before, after = np.split(_times(time, None, len(past) + len(middle)), [len(past)])
+    if len(times := _times(time, None, steps := len(past) + len(middle))) != steps:
+        raise ValueError(f"`time` must cover the history and the forecast, {steps} steps, but has {len(times)}.")
+    before, after = np.split(times, [len(past)])
     if history is not None:
         ax.plot(before, past, label="history", **_DOTS)
-    color = ax.plot(after, middle, linewidth=1.2, label="forecast: " + ", ".join(f"{x:.0%}" for x in bands))[0]
+    label = "forecast: " + ", ".join(f"{level:.0%}" for level in bands)
+    color = _plot(ax, after, middle, "forecast", linewidth=1.2, label=label)
     for low, _, high in bands.values():
-        ax.fill_between(after, low, high, color=color.get_color(), alpha=0.2, linewidth=0)
+        ax.fill_between(after, low, high, color=color, alpha=0.2, linewidth=0)
     if truth is not None:
-        ax.plot(after, _line(truth, index), color="black", linewidth=1, label="truth")
+        _plot(ax, after, _line(truth, index), "truth", color="black", linewidth=1, label="truth")
     return _labelled(ax, site, after)
 
 

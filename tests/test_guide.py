@@ -17,7 +17,7 @@ from scipy import stats
 from scipy.special import softmax
 
 from benchmarks.grid import Moments
-from numpyro_vkf import AutoVKF, ModelError
+from numpyro_vkf import AutoVKF, ModelError, check, load, save
 from numpyro_vkf.reference import kalman_filter, kalman_smoother
 from tests.helpers import KEY, assert_close, draw_moments, elbo, fit, local_level, moments, noisy_walk
 
@@ -103,7 +103,7 @@ def test_params_carry_everything(fitted):
     expected = guide.sample_posterior(KEY, params, sample_shape=(40, 100))
     assert expected["level"].shape == (40, 100, STEPS)
     copies = [(AutoVKF(model), (X, Y)), (AutoVKF(model), (X, pd.Series(Y))), (pickle.loads(pickle.dumps(guide)), ())]
-    for copy, data in [*copies, (guide, (X, None)), (guide, (X,))]:
+    for copy, data in [*copies, (guide, (X, None)), (guide, (jnp.asarray(X),))]:
         found = copy.sample_posterior(KEY, jax.device_get(params), *data, sample_shape=(40, 100))
         np.testing.assert_allclose(found["level"], expected["level"], rtol=1e-6)
 
@@ -129,6 +129,44 @@ def test_a_guide_without_data_or_params_raises(fitted):
         guide.sample_posterior(KEY, incomplete)
     with pytest.raises(ModelError, match="lack.*auto_loc"):
         Predictive(model, guide=guide, params=incomplete, num_samples=2)(KEY, X, None)
+
+
+def test_slips_in_a_call_are_named(fitted, tmp_path):
+    guide, params = fitted
+    for call, message in [
+        (lambda: guide.median((params, None, None)), r"svi.run\(...\).params"),
+        (lambda: guide.sample_posterior(params, X, Y), "takes a random key before"),
+        (lambda: guide.filter(KEY, params, X, Y), "the others take none"),
+        (lambda: guide.quantiles(params, [2.5, 97.5]), "between 0 and 1"),
+        (lambda: guide.sample_posterior(KEY, params, sample_shape=500), r"sample_shape=\(500,\)"),
+        (lambda: guide.forecast(KEY, params, X, Y, num_observed=50.0), "must be an integer"),
+        (lambda: guide.median(params, X[:20], None), "other arguments are not theirs"),
+        (lambda: check(guide, KEY, params, model_args=Y), "must be a tuple"),
+        (lambda: save(tmp_path / "guide.npz", guide, params) or load(tmp_path / "guide.npz", model), "Pass a guide"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()
+
+
+def test_params_are_not_used_on_another_model_or_in_place_of_other_data():
+    def optional(y, step_sd=0.3, noise_sd=0.5):
+        step_sd = sample("step_sd", dist.LogNormal()) if step_sd is None else step_sd
+        noise_sd = sample("noise_sd", dist.LogNormal()) if noise_sd is None else noise_sd
+        sample("y", dist.Normal(sample("level", dist.GaussianRandomWalk(step_sd, len(y))), noise_sd), obs=y)
+
+    guide, params = fit(optional, y := noisy_walk(12), None)
+    for options in ({}, {"noise_sd": None}):
+        with pytest.raises(ModelError, match="trained with the global site 'step_sd'"):
+            guide.filter(params, y, **options)
+    with pytest.raises(ModelError, match="samples none with these arguments"):
+        AutoVKF(optional).median(params, y)
+    with pytest.raises(ModelError, match="are a column"):
+        guide.median(params, y[:, None], None)
+    SVI(optional, guide, optax.adam(0.01), TraceMeanField_ELBO()).init(KEY, y + 1, None)
+    with pytest.raises(ModelError, match="fitted again"):
+        guide.median(params)
+    with pytest.raises(ModelError, match="fitted again"):
+        Predictive(optional, guide=guide, params=params, num_samples=2)(KEY, None, None)
 
 
 def test_resuming_with_a_jitted_stable_update_and_several_particles(fitted):

@@ -44,3 +44,15 @@ def test_the_training_curve_leaves_out_the_first_far_steps():
     losses = np.concatenate([[1e9], 10 + np.random.default_rng(0).random(399)])
     low, high = plots.plot_training(losses, log_evidence=-9.0).get_ylim()
     assert -13 < low < -11 and -9 < high < -8
+
+
+def test_slips_are_named():
+    filtered = Filtered({"z": MEAN}, {"z": MEAN}, {}, None, None, None, None)
+    for call, message in [
+        (lambda: plots.plot_path({"noise": np.ones(9)}, "noise"), "with a time axis"),
+        (lambda: plots.plot_path(DRAWS, "z", index=np.s_[:, 0], data=np.ones(6)), "data has 6 steps"),
+        (lambda: plots.plot_forecast(DRAWS, "z", index=np.s_[:, 0], history=np.ones(3), time=range(5)), "8 steps"),
+        (lambda: plots.plot_filter(DRAWS, filtered, "z"), "filter first"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()

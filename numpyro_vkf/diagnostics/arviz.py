@@ -36,9 +36,9 @@ def to_arviz(
     They form one chain, and so have no R-hat. A `PoorFitWarning` says when their importance weights are poor.
 
     The groups are `posterior`, `posterior_predictive` and `log_likelihood`, with dimensions (chain, draw, ...);
-    `observed_data`, with NaN where masked; and `sample_stats`, with `log_weight` and on a panel `series_log_weight`.
-    The log likelihood leaves masked observations out. The time axis is named "time", and other axes take their
-    plate's name. `dims` renames a site's axes, and `coords` labels them. A "/" in a name becomes ".".
+    `observed_data`; and `sample_stats`, with `log_weight` and on a panel `series_log_weight`. Masked observations are
+    left out, and the group `predictions` then has draws of them all. The time axis is named "time", and other axes take
+    their plate's name. `dims` renames a site's axes, and `coords` labels them. A "/" in a name becomes ".".
     `new_data` is as in `check`.
 
     Example::

@@ -29,6 +29,7 @@ from numpyro_vkf.progress import with_progress
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.simulation import data_sites, log_likelihoods, simulator
 from numpyro_vkf.reading.survey import KEY
+from numpyro_vkf.slips import require_model_args
 
 _DRAWS = 199
 _SMALL_SITE = 8  # elements
@@ -124,6 +125,7 @@ def calibrate(
     """
     import xarray
 
+    require_model_args(model_args)
     arguments = Arguments(tuple(model_args), dict(model_kwargs or {}))
 
     def read(model: Callable) -> DataSet:

@@ -17,6 +17,7 @@ from numpyro_vkf.inference.startup import find_rival
 from numpyro_vkf.params import Params, global_sites, mark_name, posterior_from
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.model import prior_centres
+from numpyro_vkf.slips import require_model_args, require_params
 
 _MOST_KEPT, _MOST_DRAWN = 2**30, 2**33  # numbers in all the draws: for memory's sake, and for time's
 
@@ -65,7 +66,10 @@ def find_subject(
     num_draws: int,
     keeps_draws: bool,
 ) -> Subject:
-    arguments, traced = guide.data_sets.identify(Arguments(tuple(model_args), dict(model_kwargs or {})))
+    require_params(params)
+    require_model_args(model_args)
+    mark = params.get(mark_name(guide.prefix))
+    arguments, traced = guide.data_sets.identify(Arguments(tuple(model_args), dict(model_kwargs or {})), mark=mark)
     shapes, limit = traced.program.graph.output_shapes, _MOST_KEPT if keeps_draws else _MOST_DRAWN
     counted = (
         (shapes.values, [shapes.values[name] for name in shapes.in_support]) if keeps_draws else shapes.unconstrained
@@ -81,9 +85,9 @@ def find_subject(
         return Subject(data, posterior, False)
     is_batch = posterior.chain.scale != 1
     if new_data is None:
-        mark, trained_on = np.asarray(params[mark_name(guide.prefix)]), guide.data_sets.training_arguments
-        if trained_on is not None and (mark % 1).any():  # arithmetic on all the params has spoiled it
-            mark = trained_on.mark()
+        mark, own = np.asarray(mark), guide.data_sets.training_mark
+        if own is not None and (mark % 1).any():  # arithmetic on all the params has spoiled it
+            mark = own
         new_data = is_batch or not np.array_equal(arguments.mark(), mark)
     elif is_batch and not new_data:
         raise ModelError("A minibatch cannot judge the globals. Pass all the series, or leave `new_data` out.")

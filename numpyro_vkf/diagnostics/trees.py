@@ -48,22 +48,20 @@ def describer(subject: Subject) -> Callable[[Latents, Array], Groups]:
     return lambda latents, key: _groups(subject.posterior, replicate, latents, key, ranks)
 
 
-def _without_masked(log_likelihood: Any, observations: Mapping[str, np.ndarray]) -> Any:
-    """`loo` would count a zero as an observation, and fail on a NaN. So a site with gaps lists what was seen."""
+def _without_masked(group: Any, masks: Mapping[str, Any]) -> Any:
+    """ArviZ would count a gap as an observation, or fail on it. So a site with gaps lists what was seen."""
     import xarray
 
     variables = {}
-    for name, array in log_likelihood.items():
-        dims, data = array.dims[2:], observations[name]
-        is_seen = ~np.isnan(1.0 * data).all(tuple(range(len(dims), data.ndim)))
-        if not is_seen.all():
-            is_alone = len(log_likelihood) == 1
+    for name, array in group.items():
+        if name in masks and not (is_seen := masks[name]).all():
+            dims, is_alone = is_seen.dims, len(masks) == 1
             along = dims[0] if is_alone and len(dims) == 1 else f"{name}_seen"
-            array = array.isel({dim: xarray.Variable(along, at) for dim, at in zip(dims, np.nonzero(is_seen))})
+            array = array.isel({dim: xarray.Variable(along, at) for dim, at in zip(dims, np.nonzero(is_seen.values))})
             array = array if is_alone else array.rename({dim: f"{name}_{dim}" for dim in dims})
-            array = array if along in array.coords else array.assign_coords({along: np.arange(is_seen.sum())})
+            array = array if along in array.coords else array.assign_coords({along: np.arange(int(is_seen.sum()))})
         variables[name] = array
-    return xarray.Dataset(variables, attrs=log_likelihood.attrs)
+    return xarray.Dataset(variables, attrs=group.attrs)
 
 
 def as_tree(datasets: Mapping[str, Any]) -> Any:
@@ -96,9 +94,15 @@ def build_tree(
         return dataset({name: (dims[: arrays[name].ndim], arrays[name]) for name, dims in names.items()})
 
     datasets = {name: of_sites(arrays, _SAMPLE_DIMS) for name, arrays in groups.items()}
-    observations = reading.observations()
-    datasets["observed_data"] = of_sites(observations, [])
-    datasets["log_likelihood"] = _without_masked(datasets["log_likelihood"], observations)
+    observed = datasets["observed_data"] = of_sites(reading.observations(), [])
+    pointwise = datasets["log_likelihood"]
+    masks = {
+        name: observed[name].notnull().any(set(observed[name].dims) - set(x.dims)) for name, x in pointwise.items()
+    }
+    if not all(mask.all() for mask in masks.values()):
+        datasets["predictions"] = datasets["posterior_predictive"]
+        for name in ("observed_data", "posterior_predictive", "log_likelihood"):
+            datasets[name] = _without_masked(datasets[name], masks)
     by_series = [*_SAMPLE_DIMS, *reading.layout.series_plates]
     datasets["sample_stats"] = dataset({name: (by_series[: x.ndim], x) for name, x in statistics.items()})
     return as_tree(datasets)

@@ -21,6 +21,9 @@ class FilterState(NamedTuple):
     steps: Array  # so far
     signature: Array  # checksums of the pair's layout and of the params
 
+    def __repr__(self) -> str:
+        return f"FilterState(after {self.steps} steps)"
+
     def typical(self, posterior: Posterior) -> tuple[Globals, Array]:
         """One filter's globals and coefficients, and its last pair (series, d)."""
         first = self.bank.globals_[0], self.bank.coefficients[0, 0], self.beliefs.pair[0, 0]

@@ -11,7 +11,7 @@ from numpyro_vkf.gaussian.factors import HALF_LOG_TWO_PI, Factors, Transition
 from numpyro_vkf.gaussian.linalg import (
     invert_upper,
     joint_root,
-    log_diagonal,
+    log_determinant,
     matmul,
     matvec,
     squared_norm,
@@ -65,7 +65,7 @@ def absorb(belief: Belief, factors: Factors) -> Pairs:
     root = matmul(basis, inverse)
     pull, target = vecmat(gradient, root), upper[:, :size, size]
     level = level + total(gradient * before + pull * (target + 0.5 * pull))
-    level = level - 0.5 * squared_norm(upper[:, size:, size]) + total(log_diagonal(inverse))
+    level = level - 0.5 * squared_norm(upper[:, size:, size]) + log_determinant(inverse)
     return Pairs(before + matvec(root, target + pull), root, level + (size - states) * HALF_LOG_TWO_PI)
 
 

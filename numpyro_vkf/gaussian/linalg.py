@@ -78,6 +78,13 @@ def log_diagonal(triangle: Array) -> Array:
     return jnp.log(diagonal(triangle))
 
 
+def log_determinant(triangle: Array) -> Array:
+    """A logarithm is slow, so each serves two entries. More than two could leave float32's range."""
+    entries = _slices(diagonal(triangle), -1) if triangle.shape[-1] <= _SHORT_AXIS else []
+    pairs = [jnp.log(reduce(lax.mul, entries[i : i + 2])) for i in range(0, len(entries), 2)]
+    return reduce(lax.add, pairs) if pairs else log_diagonal(triangle).sum(-1)
+
+
 def solve_lower(lower: Array, b: Array) -> Array:
     """Solve (..., n, n) x = (..., n, k), broadcasting the batch axes."""
     if lower.shape[-1] > _UNROLL_UP_TO:

@@ -135,5 +135,6 @@ def next_spread(family: Family, density: Any, centre: Array, old: Array, loading
     ratio = diagonal(new) / diagonal(old)
     limit = jnp.minimum(1.0, 2 * lax.rsqrt(ratio))  # an exponential overflows if the spread jumps
     blended = 0.2 * old + 0.8 * new * limit[..., :, None] * limit[..., None, :]
-    distance = jnp.where(family.weight(density) > 0, 0.5 * largest(jnp.abs(jnp.log(ratio))), 0.0)
+    apart = jnp.abs(ratio - 1) * lax.rsqrt(ratio)  # |log ratio| where that is small, and far quicker
+    distance = jnp.where(family.weight(density) > 0, 0.5 * largest(apart), 0.0)
     return jnp.where(jnp.isfinite(blended), blended, old), distance

@@ -66,6 +66,8 @@ def _with_future(model: Callable[[], Any], reading: Reading, live: Any, observed
 
 def split(model: Callable, arguments: Arguments, reading: Reading, num_observed: int, features: Features) -> Split:
     """`reading` is of `arguments`, whose observations after the first `num_observed` are placeholders."""
+    if not np.issubdtype(np.asarray(num_observed).dtype, np.integer):
+        raise TypeError(f"num_observed must be an integer, the number of steps in the history, not {num_observed!r}.")
     chain, rows, survey = reading.chain, reading.observed_rows, reading.survey
     inputs = _typical_inputs(chain, reading.start)
     lead_in = count_lead_in(model, arguments, reading, inputs)

@@ -66,7 +66,8 @@ def no_chain(survey: Survey) -> ModelError:
     if not survey.named("observed") or any(survey.sites[name].time_axis is not None for name in survey.predicted):
         return ModelError(
             f"No observed site depends on a chain of the latent sites ({shown}), so its posterior would be its prior. "
-            "Pass the observations. To sample the prior, use `Predictive(model, num_samples=...)` with no guide."
+            "Pass the observations: a guide that is fresh or loaded holds none. To predict, give the draws of "
+            "`sample_posterior` to `Predictive`. To sample the prior, use `Predictive` with no guide."
         )
     return ModelError(
         f"No latent chain was found among the model's latent sites ({shown}). A Python loop with one site per step "

@@ -36,6 +36,10 @@ class Reading(NamedTuple):
         return tuple(self.survey.plates[plate] for plate in self.layout.series_plates)
 
     @property
+    def global_names(self) -> list[str]:
+        return [name for name, role in self.layout.roles.items() if role == "global"]
+
+    @property
     def observed_rows(self) -> range:
         before, after = self.layout.unobserved_rows
         return range(before, self.chain.shape[0] - after)
@@ -46,7 +50,7 @@ class Reading(NamedTuple):
 
     def support_marks(self) -> dict[str, Any]:
         """What each global site is when its unconstrained value is 0.5, as nested lists."""
-        names = [name for name, role in self.layout.roles.items() if role == "global"]
+        names = self.global_names
         marks = self.constrained({name: np.full_like(self.start[name], 0.5) for name in names}) if names else {}
         return {name: np.asarray(marks[name]).tolist() for name in names}
 

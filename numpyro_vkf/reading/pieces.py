@@ -68,8 +68,9 @@ class Pieces:
         if not self._axes:
             raise ModelError(
                 f"`update` calls the model on the new steps alone. It made {self.steps} steps of them, and that number "
-                "does not follow the length of its arguments. Pass arrays with one entry per new step, as in "
-                "`y[t : t + 1]`, and let the model take its length from them, with every step in the chain. "
+                "does not follow the length of its arguments. Pass arrays, not lists, with the axes that `filter` was "
+                "given and one entry per new step, as in `y[t : t + 1]`. The model must take its length from them, "
+                "with every step in the chain. "
                 f"{_OR_REFILTER}"
             )
         self.arguments = self._made_up(2 * _SHORT, nearby)

@@ -17,6 +17,17 @@ from numpyro_vkf.reading.sites import ShortObservationsError
 from numpyro_vkf.reading.tracing import TracedModel
 
 
+def require_same_mark(mark: Any, own: np.ndarray | None) -> None:
+    """A `mark` of zeros is from an old file, and one of fractions was spoiled by arithmetic on all the params."""
+    if mark is None or own is None or not is_concrete(mark):
+        return
+    if (mark := np.asarray(mark)).any() and not (mark % 1).any() and not np.array_equal(mark, own):
+        raise ModelError(
+            "This guide holds other data than `params` were trained on, as when it has been fitted again. Pass the "
+            "model's arguments with their observations, or use one guide for each fit."
+        )
+
+
 class Recogniser(NamedTuple):
     model: Callable
     arguments: Arguments | None  # of the training data, if there are any
@@ -55,6 +66,13 @@ class Recogniser(NamedTuple):
             )
         return None if missing else traced
 
+    def require_same_covariates(self, arguments: Arguments) -> None:
+        if is_concrete(arguments) and not self._repeats_training(arguments, {}):
+            raise ModelError(
+                "With no observations the guide answers for its training data, but the other arguments are not "
+                "theirs. Pass these series' observations too. For steps that have none yet, use `forecast`."
+            )
+
     def equals_training(self, arguments: Arguments) -> Array | bool:
         """For arguments of which some are tracers."""
         new, old = jax.tree.leaves(arguments), jax.tree.leaves(self.arguments)
@@ -92,9 +110,14 @@ class Recogniser(NamedTuple):
             return False
 
         def extends(new: Any, old: Any) -> bool:
-            if np.ndim(old) == 0:
+            if new is old or np.ndim(old) == 0:
                 return True
-            return is_concrete(new) and np.array_equal(np.asarray(new)[: len(old)], old, equal_nan=True)
+            if not is_concrete(new):
+                return False
+            new, old = np.atleast_1d(new)[: len(old)], np.asarray(old)
+            if {new.dtype.name, old.dtype.name} == {"float32", "float64"}:
+                new, old = new.astype(np.float32), old.astype(np.float32)
+            return new.shape == old.shape and bool(((new == old) | ((new != new) & (old != old))).all())
 
         pairs = [pair for pair in self._argument_pairs(arguments) if pair[0] is not None]
         return all(extends(*leaves) for pair in pairs for leaves in zip(*map(jax.tree.leaves, pair)))

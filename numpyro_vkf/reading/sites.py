@@ -251,6 +251,11 @@ class _Feed(Messenger):
         kind, time_axis = "latent" if name in self.fed else "observed", 0 if is_scanned else None
 
         if kind == "observed":
+            if not is_scanned and value.size > 1 and not fn.event_dim and value.shape == (*fn.batch_shape, 1):
+                raise ModelError(
+                    f"The data for site '{name}' are a column, {value.shape}, but its distribution has shape "
+                    f"{fn.batch_shape}, so every observation would be paired with every step. Pass `y[..., 0]`."
+                )
             outputs.masks[name] = jnp.reshape(mask, jnp.shape(mask) + (1,) * base.event_dim)
             outputs.in_support[name] = base.support(value) | ~jnp.asarray(mask)
             counted = mask & outputs.in_support[name] if self.survey.has_placeholders else mask

@@ -11,11 +11,14 @@ from numpyro_vkf.filtering.bank import Bank, Beliefs
 from numpyro_vkf.filtering.results import Filtered, FilterState
 from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.params import mark_name, posterior_from
+from numpyro_vkf.slips import require_params
 from numpyro_vkf.storage import archive, identity
 from numpyro_vkf.storage.archive import PathLike
 
 
 def _settings(guide: AutoVKF) -> dict[str, Any]:
+    if not isinstance(guide, AutoVKF):
+        raise TypeError(f"Pass a guide, as in `load(path, AutoVKF(model))`, and not a {type(guide).__name__}.")
     return {
         "encoder": type(guide.encoder).__name__,
         "hidden_size": getattr(guide.encoder, "hidden_size", None),
@@ -64,6 +67,7 @@ def save(path: PathLike, guide: AutoVKF, params: Mapping[str, Any]) -> None:
 
         save("guide.npz", guide, params)
     """
+    require_params(params)
     params = jax.tree.map(jnp.asarray, dict(params))
     archive.write(path, "guide", params, _describe(guide, params))
 

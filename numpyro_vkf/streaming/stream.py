@@ -51,8 +51,8 @@ class Stream:
             if (held := state.beliefs.pair.shape[2:]) != (given := made_up.chain.shape[1:]):
                 raise ModelError(
                     f"`now` holds {held[0]} series with {held[1]} numbers a step, but these arguments give {given[0]} "
-                    f"with {given[1]}. Pass every series, with a mask for those that have no news, to the model that "
-                    "`filter` was given."
+                    f"with {given[1]}. Keep the time axis, as in `y[t : t + 1]`. Pass every series, with a mask for "
+                    "those that have no news, to the model that `filter` was given."
                 )
             if is_concrete(example):
                 _require_same_guide(signature(made_up), state.signature)

@@ -37,6 +37,7 @@ def run_arviz(tree, other, tmp_path):
     assert set(az.compare({"one": tree, "other": other}).index) == {"one", "other"}
     az.plot_forest(tree)
     (getattr(az, "plot_ppc_dist", None) or az.plot_ppc)(tree)
+    az.loo_pit(tree, y="y") if az.__version__.startswith("0.") else az.loo_pit(tree)
     plt.close("all")
     tree.to_netcdf(str(tmp_path / "fit.nc"))
     for group in ("posterior", "posterior_predictive", "log_likelihood", "observed_data", "sample_stats"):
@@ -51,17 +52,18 @@ def test_axes_are_named_by_what_they_are_and_gaps_are_left_out(tmp_path):
     tree = to_arviz(guide, KEY, params, model_args=(y, seen), num_draws=230, coords={"time": dates})
     posterior, observed, pointwise = tree["posterior"], tree["observed_data"]["y"], tree["log_likelihood"]["y"]
     assert posterior["walk"].dims == ("chain", "draw", "shops", "time")
-    assert posterior["level"].dims == tree["posterior_predictive"]["y"].dims == ("chain", "draw", "time", "shops")
+    assert posterior["level"].dims == tree["predictions"]["y"].dims == ("chain", "draw", "time", "shops")
     assert posterior["effect"].dims == ("chain", "draw", "effects")
     assert tree["sample_stats"]["series_log_weight"].dims == ("chain", "draw", "shops")
-    assert observed.dims == ("time", "shops") and (observed["time"].values == dates.values).all()
-    np.testing.assert_allclose(observed, y, rtol=1e-6)
+    assert observed.dims == pointwise.dims[2:] == tree["posterior_predictive"]["y"].dims[2:]
+    np.testing.assert_allclose(observed, y[seen], rtol=1e-6)
+    np.testing.assert_array_equal(tree["posterior_predictive"]["y"], tree["predictions"]["y"].values[..., seen])
 
     assert (noise := float(params["noise"])) < 1  # the learned value, which is the one to use
     expected = dist.Normal(posterior["level"].values[..., seen], params["noise"]).log_prob(y[seen])
     np.testing.assert_allclose(pointwise, expected, atol=1e-4)
     assert (pointwise["time"].values == dates.values[np.nonzero(seen)[0]]).all()
-    assert float((tree["posterior_predictive"]["y"] - posterior["level"]).std()) == pytest.approx(noise, 0.03)
+    assert float((tree["predictions"]["y"] - posterior["level"]).std()) == pytest.approx(noise, 0.03)
 
     renamed = to_arviz(guide, jax.random.key(1), params, num_draws=230, dims={"effect": ["weekday"]})
     assert renamed["posterior"]["effect"].dims == ("chain", "draw", "weekday")
