@@ -1,4 +1,4 @@
-"""The files in `saved/` were written by format version 1. Every release must open them; never write them again."""
+"""The files in `saved/` are named by format version. Every release must open them; never write them again."""
 
 import json
 import subprocess
@@ -25,6 +25,7 @@ from numpyro_vkf import (
     save,
     save_filtered,
 )
+from numpyro_vkf.storage.archive import FORMAT_VERSION
 from tests.helpers import KEY, fit, noisy_walk
 
 SAVED = Path(__file__).parent / "saved"
@@ -39,11 +40,13 @@ def model(y, family=dist.Normal, name="y"):
     sample(name, family(numpyro.deterministic("level", level), jnp.exp(noise["noise"])), obs=y)
 
 
-def test_files_of_format_1_open_and_give_the_answers_that_they_gave():
-    guide = AutoVKF(model)
-    params, expected = load(SAVED / "guide_1.npz", guide), json.loads((SAVED / "answers_1.json").read_text())
+@pytest.mark.xdist_group("storage")
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_files_of_every_format_open_and_give_the_answers_that_they_gave(version):
+    guide, expected = AutoVKF(model), json.loads((SAVED / f"answers_{version}.json").read_text())
+    params = load(SAVED / f"guide_{version}.npz", guide)
     assert guide.roles == {"start": "global", "step_sd": "global", "steps": "path"}
-    now = guide.update(params, load_filtered(SAVED / "filtered_1.npz"), Y[30:31])
+    now = guide.update(params, load_filtered(SAVED / f"filtered_{version}.npz"), Y[30:31])
     assert (now.mean["level"][0], now.sd["level"][0]) == pytest.approx(expected["update"], rel=1e-3)
     assert guide.update(params, guide.filter(params, Y[:1]), Y[1:2]).mean["level"][0] == pytest.approx(
         expected["second"], abs=0.01
