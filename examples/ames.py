@@ -194,21 +194,20 @@ def fit(model: Callable, steps: int, *data: Any) -> tuple[AutoVKF, dict]:
     return guide, SVI(model, guide, optax.adam(0.01), Trace_ELBO()).run(KEY, steps, *data, progress_bar=False).params
 
 
-def bend_the_line(area: np.ndarray, price: np.ndarray, steps: int, folds: int, path: Path) -> None:
-    def draws_given(is_known: np.ndarray) -> dict[str, np.ndarray]:
-        guide, params = fit(bending_line, steps, area, price, is_known)
-        return jax.device_get(guide.sample_posterior(KEY, params, sample_shape=(2000,)))
+def draw_bending_lines(area: np.ndarray, price: np.ndarray, is_known: np.ndarray, steps: int) -> dict[str, np.ndarray]:
+    guide, params = fit(bending_line, steps, area, price, is_known)
+    return jax.device_get(guide.sample_posterior(KEY, params, sample_shape=(2000,)))
 
-    draws = draws_given(np.ones(len(area), bool))
+
+def bend_the_line(area: np.ndarray, price: np.ndarray, steps: int, path: Path) -> None:
+    draws = draw_bending_lines(area, price, np.ones(len(area), bool), steps)
     low, middle, high = np.quantile(draws["drift"], [0.05, 0.5, 0.95])
     print(f"   Every {SPACING:.0f} sq ft the slope drifts by about ${middle:.1f} (90%: {low:.1f} to {high:.1f}).")
     # The posterior mean is a smoothing spline, and a spline is a weighted average with this bandwidth.
     typical = np.median(area)
     sales_per_foot = np.sum(np.abs(area - typical) < 250) / 500
     bandwidth = np.median(((draws["noise"] * typical / draws["drift"]) ** 2 * SPACING / sales_per_foot) ** 0.25)
-    print(
-        f"   That acts as a bandwidth of about {bandwidth:.0f} sq ft at the median area, and more where sales are few."
-    )
+    print(f"   That acts as a bandwidth of {bandwidth:.0f} sq ft at the median area, and more where sales are few.")
 
     figure, (weighted, drifting) = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
     curve = {"price": along_lines(draws["height"], draws["slope"], AREAS)}
@@ -220,25 +219,21 @@ def bend_the_line(area: np.ndarray, price: np.ndarray, steps: int, folds: int, p
     weighted.legend(title="Locally weighted regression")
     figure.savefig(path, dpi=120)
 
+
+def compare_on_held_out_sales(area: np.ndarray, price: np.ndarray, steps: int, folds: int) -> None:
     errors = []
     for is_held_out in np.random.default_rng(0).permutation(len(area)) % 5 == np.arange(folds)[:, None]:
         known, at = (area[~is_held_out], price[~is_held_out]), area[is_held_out]
-        guesses = {
-            "Straight line": np.polyval(np.polyfit(*known, 1), at),
-            "Straight, with noise by area": np.polyval(
-                np.polyfit(*known, 1, w=1 / known[0]), at
-            ),  # as the model has it
-        }
+        plain, by_area = np.polyfit(*known, 1), np.polyfit(*known, 1, w=1 / known[0])  # the model's noise is by area
+        guesses = {"Straight line": np.polyval(plain, at), "Straight, with noise by area": np.polyval(by_area, at)}
         guesses |= {f"Locally weighted, {width} sq ft": locally_weighted(*known, at, width) for width in BANDWIDTHS}
-        draws = draws_given(~is_held_out)
+        draws = draw_bending_lines(area, price, ~is_held_out, steps)
         guesses["Drifting, by AutoVKF"] = along_lines(draws["height"], draws["slope"], at).mean(0)
         errors.append(pd.DataFrame(guesses).sub(price[is_held_out], axis=0))
     squares = pd.concat(errors) ** 2
     rms = np.sqrt(squares.mean())
     chance = squares.sub(squares["Straight line"], axis=0).sem() / (rms + rms["Straight line"])
-    print(
-        f"\n   RMS error on {len(squares)} sales, held out a fifth at a time; its gap to the line's, and the gap's se"
-    )
+    print(f"\n   RMS error on {len(squares)} sales, held out a fifth at a time, and its gap to the line's ± 1 se")
     for method, error in rms.items():
         print(f"   {method:30}${error:7,.0f}   {error - rms['Straight line']:+7,.0f} ± {chance[method]:,.0f}")
     print("   A gap of less than about twice its se may be chance.")
@@ -314,7 +309,8 @@ def main() -> None:
     print("\n3. One sale at a time", flush=True)
     filter_sales(area, price, options.out / "filter.png")
     print("\n4. Letting the line drift along living area", flush=True)
-    bend_the_line(area, price, steps, folds, options.out / "curves.png")
+    bend_the_line(area, price, steps, options.out / "curves.png")
+    compare_on_held_out_sales(area, price, steps, folds)
     print(f"\n5. Letting the line drift by month, over all {len(sales):,} sales", flush=True)
     move_the_line(sales, steps, options.out / "index.png")
     print(f"\nSaved descent.gif, filter.png, curves.png and index.png in {options.out}")
