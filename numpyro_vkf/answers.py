@@ -29,8 +29,13 @@ Sites = dict[str, Any]
 Job = Callable[[int, Arguments, TracedModel], Any]  # on a chunk, from the index of its first series
 
 _DRAWN_AT_ONCE, _FILTERED_AT_ONCE = 2**18, 2**16  # latent values in a chunk of series
-_NUMBERS_AT_ONCE = 2**26  # in the paths of a batch of draws
+_NUMBERS_AT_ONCE = 2**26  # in a batch of draws
 _SUMMARY_DRAWS, _FEWEST_SUMMARY_DRAWS, _SUMMARY_NUMBERS = 4000, 200, 2**28
+
+
+def _numbers_in_a_draw(traced: TracedModel) -> int:
+    shapes, names = traced.program.graph.output_shapes.values, traced.survey.named
+    return sum(x.size for x in jax.tree.leaves([shapes[name] for name in names("latent") + names("deterministic")]))
 
 
 class Answers(NamedTuple):
@@ -67,7 +72,7 @@ class Answers(NamedTuple):
         posterior = self._posterior(data, first)
         start = data.checked_start(posterior)
         # Every chunk has the same shape, so each takes the same keys, and with them the same draws of the globals.
-        batches = -(-count * start.reference.path.size // _NUMBERS_AT_ONCE)
+        batches = -(-count * _numbers_in_a_draw(data.traced) // _NUMBERS_AT_ONCE)
         if min(batches, count) <= 1 or mirrored or not is_concrete((posterior, key)) or is_spread(posterior):
             return keep(finite_draws(posterior, start, key, count, mirrored=mirrored))
         size, joined = -(-count // batches), None

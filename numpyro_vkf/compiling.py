@@ -15,6 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # JAX 0.10 still has an older code generator for the CPU, which takes half as long and gives slower code.
 _OLDER = {"xla_cpu_use_fusion_emitters": False} if version("jaxlib").startswith("0.10.") else {}
 _UNOPTIMISED = _OLDER | {"xla_backend_optimization_level": 0}
+_WIDE = {"xla_cpu_prefer_vector_width": 512}  # where the CPU has such registers; XLA's default is 256
 _SMALL_WORK, _LARGE_WORK = 3e6, 3e8  # numbers in the arguments, times the runs
 
 
@@ -22,21 +23,21 @@ def jit_for(runs: float | Callable[..., float], static_argnums: Sequence[int] = 
     """For a function that does its arguments' worth of work about `runs` times. `runs` may be a function of them."""
 
     def decorate(function: Function) -> Function:
-        thorough, moderate, quick = (
+        default, thorough, moderate, quick = (
             jax.jit(function, static_argnums=static_argnums, compiler_options=options)
-            for options in (None, _OLDER, _UNOPTIMISED)
+            for options in (None, _WIDE, _OLDER, _UNOPTIMISED)
         )
 
         @wraps(function)
         def call(*args: Any) -> Any:
             leaves = jax.tree.leaves([arg for index, arg in enumerate(args) if index not in static_argnums])
             if not is_concrete(leaves):
-                return thorough(*args)  # JAX takes compiler options only at the top level
+                return default(*args)  # JAX takes compiler options only at the top level
             work = sum(map(np.size, leaves)) * (runs(*args) if callable(runs) else runs)
             with jax.core.eval_context():
-                if work > _LARGE_WORK or jax.default_backend() != "cpu":
-                    return thorough(*args)
-                return (quick if work < _SMALL_WORK else moderate)(*args)
+                if jax.default_backend() != "cpu":
+                    return default(*args)
+                return (quick if work < _SMALL_WORK else moderate if work < _LARGE_WORK else thorough)(*args)
 
         return cast(Function, call)
 

@@ -25,14 +25,13 @@ class Misfit(NamedTuple):
 class NoiseShape(NamedTuple):
     """The shift, log scale and two log tail powers of each slot's noise, each a combination of `BASIS` functions."""
 
-    coefficients: Array  # (time, series, m, 4, BASIS); zeros leave the noise standard normal
+    coefficients: Array  # (4, BASIS, time, series, m); zeros leave the noise standard normal
 
     def apply(self, noise: Array, lean: Array) -> tuple[Array, Array]:
         """The reshaped noise and its log slope."""
         lean = 3 * jnp.tanh(lean / 3)
         shift, log_scale, skew, tail = (
-            row[..., 0] + row[..., 1] * lean + row[..., 2] * (lean**2 - 0.85) / 2
-            for row in jnp.moveaxis(self.coefficients, -2, 0)
+            row[0] + row[1] * lean + row[2] * (lean**2 - 0.85) / 2 for row in self.coefficients
         )
         left, right = 1.5 * jnp.tanh(tail - skew), 1.5 * jnp.tanh(tail + skew)
         # These terms keep the mean and the variance to first order, so each coefficient does one thing.

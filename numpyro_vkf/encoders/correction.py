@@ -49,7 +49,7 @@ class CorrectionLSTM(Encoder):
         read = with_bias(jnp.concatenate([hidden, features], -1))
         outputs = jnp.matmul(read, weights["lstm_output"], precision="highest")
         outputs = 0.1 * outputs * jnp.tanh(3 * misfit.size)[..., None]
-        return NoiseShape(outputs.reshape(*outputs.shape[:-1], 4, BASIS))
+        return NoiseShape(jnp.moveaxis(outputs, -1, 0).reshape(4, BASIS, *outputs.shape[:-1]))
 
     def coefficient_shape(self, weights: Weights, scores: Array) -> NoiseShape:
         features = jnp.arcsinh(scores)
@@ -59,4 +59,4 @@ class CorrectionLSTM(Encoder):
         read = with_bias(jnp.concatenate([hidden[-1], jnp.moveaxis(features, 0, -1)], -1))
         outputs = jnp.matmul(read, weights["series_lstm_output"], precision="highest")
         outputs = 0.1 * outputs * jnp.tanh(jnp.linalg.norm(features, axis=0))[..., None]
-        return NoiseShape(outputs[..., None] * jnp.eye(BASIS)[0])
+        return NoiseShape(jnp.moveaxis(outputs, -1, 0)[:, None] * jnp.eye(BASIS)[0, :, None, None])
