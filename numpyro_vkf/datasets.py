@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,6 @@ from numpyro_vkf.reading.arguments import Arguments, Features
 from numpyro_vkf.reading.future import end_at_last_observations, split
 from numpyro_vkf.reading.model import Reading, read_chain
 from numpyro_vkf.reading.recognition import Recogniser, require_same_mark
-from numpyro_vkf.reading.refusals import check_globals, check_supports
 from numpyro_vkf.reading.survey import Survey
 from numpyro_vkf.reading.tracing import TracedModel, trace_model
 
@@ -38,6 +38,15 @@ class DataSet:
     traced: TracedModel
     reading: Reading
     searched: tuple[list[bytes], Start] | None = None
+
+    @cached_property
+    def support_marks(self) -> dict[str, np.ndarray]:
+        """What each global site is when its unconstrained value is 0.5."""
+        reading = self.reading
+        halves = {name: np.full(np.shape(reading.start[name]), 0.5) for name in reading.global_names}
+        with at_once(reading.chain):
+            marks = reading.constrained(halves) if halves else {}
+        return {name: np.asarray(marks[name]) for name in halves}
 
     def checked_start(self, posterior: Posterior) -> Start:
         """The path's posterior at the globals' median. Raises if it cannot be trusted."""
@@ -95,8 +104,7 @@ class DataSets:
         return Recogniser(self.model, self.training_arguments, self.training.reading if self.training else None)
 
     def resolve(self, arguments: Arguments, batch: Batch | None = None) -> DataSet:
-        """For training, if there is a `batch`."""
-        return self.data_set(*self.identify(arguments, batch), is_for_training=batch is not None)
+        return self.data_set(*self.identify(arguments, batch))
 
     def identify(
         self, arguments: Arguments, batch: Batch | None = None, *, mark: Any = None, predicting: bool = False
@@ -125,11 +133,11 @@ class DataSets:
             )
         return arguments, traced
 
-    def data_set(self, arguments: Arguments, traced: TracedModel, *, is_for_training: bool = False) -> DataSet:
+    def data_set(self, arguments: Arguments, traced: TracedModel) -> DataSet:
         for data in (self.training, self._latest) if traced.is_concrete else ():
             if data and data.traced.digest == traced.digest:
                 return data
-        data = self.read(arguments, traced, is_for_training=is_for_training)
+        data = self.read(arguments, traced)
         if traced.is_concrete:
             self._latest = data
         return data
@@ -169,13 +177,8 @@ class DataSets:
                 f"subsampling ({error}). Take sizes from the plate's indices, or pass subsample_size=None."
             ) from error
 
-    def read(
-        self, arguments: Arguments, traced: TracedModel, *, is_made_up: bool = False, is_for_training: bool = False
-    ) -> DataSet:
+    def read(self, arguments: Arguments, traced: TracedModel, *, is_made_up: bool = False) -> DataSet:
         require_same_hashing(traced.program)
-        if not is_for_training:
-            trained = self.loaded.get("supports") or (self.training.reading.global_names if self.training else ())
-            check_globals(trained, traced.survey)
         earlier = self.known
         if earlier is None and traced.is_concrete and not traced.is_local:
             shard = arguments.one_shard()
@@ -201,6 +204,4 @@ class DataSets:
                 )
             if is_made_up:
                 return DataSet(arguments, traced, reading)
-            if traced.is_concrete and (self.loaded or earlier):
-                check_supports(reading.support_marks(), earlier.support_marks() if earlier else self.loaded["supports"])
             return DataSet(arguments, traced, end_at_last_observations(traced.model, reading))

@@ -21,7 +21,8 @@ from numpyro_vkf.inference.posterior import Learned, Posterior
 from numpyro_vkf.inference.startup import fit_start
 from numpyro_vkf.reading.arguments import Arguments
 from numpyro_vkf.reading.model import Reading
-from numpyro_vkf.weights import scaled
+from numpyro_vkf.reading.refusals import check_globals, check_supports
+from numpyro_vkf.weights import constant
 
 Params = Mapping[str, Any]
 
@@ -43,6 +44,16 @@ def mark_name(prefix: str) -> str:
     return f"{prefix}_data_mark"
 
 
+def support_name(prefix: str, site: str) -> str:
+    """Of a constant that holds a global site's support mark. From these, any guide knows what was trained."""
+    return f"{prefix}_support_of_{site}"
+
+
+def _trained_supports(params: Params, prefix: str) -> dict[str, Any]:
+    stem = support_name(prefix, "")
+    return {name.removeprefix(stem): x for name, x in params.items() if name.startswith(stem) and x is not None}
+
+
 def is_for_a_path_alone(params: Params, encoder: Encoder, prefix: str) -> bool:
     """Whether they are for a model with neither global sites nor per-series coefficients."""
     own = {name.removeprefix(f"{prefix}_") for name in params if name.startswith(f"{prefix}_")}
@@ -51,7 +62,8 @@ def is_for_a_path_alone(params: Params, encoder: Encoder, prefix: str) -> bool:
 
 def param_names(reading: Reading, encoder: Encoder, prefix: str) -> list[str]:
     own = _global_names(reading, prefix) + [f"{prefix}_{name}" for name in _weight_names(reading, encoder)]
-    return own + [mark_name(prefix)] * bool(global_sites(reading)) + reading.survey.named("param")
+    constants = [support_name(prefix, site) for site in global_sites(reading)]
+    return own + constants + [mark_name(prefix)] * bool(constants) + reading.survey.named("param")
 
 
 @dataclass(frozen=True)
@@ -90,19 +102,18 @@ def _posterior(arguments: Arguments, reading: Reading, encoder: Encoder, learned
 
 
 def posterior_from(data: DataSet, params: Params, encoder: Encoder, prefix: str) -> Posterior:
-    return posterior_of(data.arguments, data.reading, params, encoder, prefix)
+    posterior = posterior_of(data.arguments, data.reading, params, encoder, prefix)
+    if data.traced.is_concrete and is_concrete(supports := _trained_supports(params, prefix)):
+        check_supports(data.support_marks, supports)
+    return posterior
 
 
 def posterior_of(arguments: Arguments, reading: Reading, params: Params, encoder: Encoder, prefix: str) -> Posterior:
+    check_globals(_trained_supports(params, prefix), reading.survey)
     if missing := [name for name in param_names(reading, encoder, prefix) if params.get(name) is None]:
         raise ModelError(
             f"`params` lack {missing}. Pass the `params` that SVI returned for a guide with the same model, encoder "
-            "and prefix."
-        )
-    if params.get(f"{prefix}_loc") is not None and not global_sites(reading):
-        raise ModelError(
-            "`params` were trained with global sites, but the model samples none with these arguments. Pass the "
-            "options that they were trained with, in every call; or train a new guide."
+            "and prefix, and give the model the options that it was trained with."
         )
     if is_concrete(params) and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
         raise InferenceError(
@@ -140,8 +151,9 @@ def starting_params(
         )
     weights = {name: given[f"{prefix}_{name}"] for name in _weight_names(reading, encoder)}
     own |= encoder.initial_weights(scales, weights)
-    own_params = {f"{prefix}_{name}": (value, {"constraint": constraint}) for name, (value, constraint) in own.items()}
+    own = {f"{prefix}_{name}": weight for name, weight in own.items()}
     if globals_ is not None:
-        mark = scaled(data.arguments.mark(), step=0.0)
-        own_params[mark_name(prefix)] = mark.value, {"constraint": mark.constraint}
+        own[mark_name(prefix)] = constant(data.arguments.mark())
+        own |= {support_name(prefix, site): constant(marks) for site, marks in data.support_marks.items()}
+    own_params = {name: (value, {"constraint": constraint}) for name, (value, constraint) in own.items()}
     return own_params | {name: (fixed[name], options[name]) for name in options}

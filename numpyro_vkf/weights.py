@@ -41,6 +41,11 @@ class _Whitening(Transform):
         return (self.arrays,), (("arrays",), {"rule": self.rule})
 
 
+class _Fixing(_Whitening):
+    def _inverse(self, value: Array) -> Array:
+        return np.zeros(0, value.dtype)  # type: ignore[return-value]
+
+
 class _Whitened(constraints.Constraint):
     def __init__(self, transform: _Whitening) -> None:
         self.transform = transform
@@ -64,6 +69,10 @@ def _matmul(a: Any, b: Any) -> Any:
     return jnp.matmul(a, b, precision="highest") if isinstance(a, Array) or isinstance(b, Array) else a @ b
 
 
+def _origin(_: Any, origin: Any) -> Any:
+    return origin
+
+
 def _scaled(steps: Any, origin: Any, step: Any) -> Any:
     return origin + step * steps
 
@@ -79,8 +88,14 @@ def _triangular(steps: Any, origin: Any, step: Any) -> Any:
     return _matmul(origin, below * step * steps + np.eye(len(steps), dtype=steps.dtype) * diagonal)
 
 
+def constant(value: Any) -> Weight:
+    """An array that `params` carry. It has no steps, so no optimiser moves it or spends time on it."""
+    value = np.asarray(value, jnp.result_type(float))
+    return Weight(value, _Whitened(_Fixing(_origin, [value])))
+
+
 def scaled(value: Any, step: float) -> Weight:
-    """An array whose unit step is `step`. At zero, no optimiser can move it."""
+    """An array whose unit step is `step`."""
     return _weight(_scaled, value, step)
 
 

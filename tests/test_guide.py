@@ -1,5 +1,6 @@
 """NumPyro's idioms, on one fitted model with unknown noise in raw units."""
 
+import itertools
 import pickle
 
 import jax
@@ -155,14 +156,18 @@ def test_params_are_not_used_on_another_model_or_in_place_of_other_data():
         sample("y", dist.Normal(sample("level", dist.GaussianRandomWalk(step_sd, len(y))), noise_sd), obs=y)
 
     guide, params = fit(optional, y := noisy_walk(12), None)
-    for options in ({}, {"noise_sd": None}):
+    for asked, options in itertools.product((guide, AutoVKF(optional)), ({}, {"noise_sd": None})):
         with pytest.raises(ModelError, match="trained with the global site 'step_sd'"):
-            guide.filter(params, y, **options)
-    with pytest.raises(ModelError, match="samples none with these arguments"):
-        AutoVKF(optional).median(params, y)
+            asked.filter(params, y, **options)
+    with pytest.raises(ModelError, match="lack.*auto_support_of_noise_sd"):
+        Predictive(optional, guide=AutoVKF(optional), params=params, num_samples=2)(KEY, y, noise_sd=None)
     with pytest.raises(ModelError, match="are a column"):
         guide.median(params, y[:, None], None)
-    SVI(optional, guide, optax.adam(0.01), TraceMeanField_ELBO()).init(KEY, y + 1, None)
+    refit = SVI(optional, guide, optax.adam(0.01), TraceMeanField_ELBO()).init
+    refit(KEY, y, noise_sd=None)
+    with pytest.raises(ModelError, match="trained with the global site 'step_sd'"):
+        guide.median(params)
+    refit(KEY, y + 1, None)
     with pytest.raises(ModelError, match="fitted again"):
         guide.median(params)
     with pytest.raises(ModelError, match="fitted again"):

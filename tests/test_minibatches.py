@@ -150,6 +150,7 @@ def test_a_large_panel_is_answered_in_chunks(monkeypatch):
         "auto_tails": np.zeros((1, 2)),
         "auto_coupling": np.zeros((2, 1, 1)),
         "auto_data_mark": np.zeros(6),
+        "auto_support_of_offset": np.array(0.5),
     }
 
     draws = guide.sample_posterior(KEY, params, y.T, sample_shape=(4000,))

@@ -98,8 +98,9 @@ def test_a_guide_trained_on_a_table_knows_its_model_and_its_supports(tmp_path):
     with pytest.raises(StorageError, match="differ in site 'level'"):
         load(tmp_path / "guide.npz", AutoVKF(lambda table: on_a_table(table, 0.5)))
     params = load(tmp_path / "guide.npz", guide := AutoVKF(on_a_table))
-    with pytest.raises(ModelError, match="support of global site 'noise'"):
-        guide.filter(params, pd.DataFrame({"y": 3 * Y}))
+    for asked in (guide, AutoVKF(on_a_table)):
+        with pytest.raises(ModelError, match="support of global site 'noise'"):
+            asked.filter(params, pd.DataFrame({"y": 3 * Y}))
 
 
 def test_damaged_newer_and_foreign_files_are_refused(tmp_path):

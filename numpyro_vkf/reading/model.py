@@ -48,12 +48,6 @@ class Reading(NamedTuple):
         """Unconstrained global sites, as the model sees them."""
         return _values_of(self.chain, self.start | globals_)
 
-    def support_marks(self) -> dict[str, Any]:
-        """What each global site is when its unconstrained value is 0.5, as nested lists."""
-        names = self.global_names
-        marks = self.constrained({name: np.full_like(self.start[name], 0.5) for name in names}) if names else {}
-        return {name: np.asarray(marks[name]).tolist() for name in names}
-
     def observations(self) -> dict[str, np.ndarray]:
         """The data of each observed site, with NaN where they are masked."""
         names, chain = self.survey.named("observed"), self.chain

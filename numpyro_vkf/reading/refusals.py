@@ -170,8 +170,8 @@ def check_masks(chain: TracedChain, globals_: Globals, survey: Survey) -> None:
 def check_globals(trained: Collection[str], survey: Survey) -> None:
     for name in (name for name in trained if name not in survey.named("latent")):
         raise ModelError(
-            f"The guide was trained with the global site '{name}', which the model does not sample with these "
-            "arguments. Pass the options that it was trained with, in every call; or train a new guide."
+            f"`params` were trained with the global site '{name}', which the model does not sample with these "
+            "arguments. Pass the options that they were trained with, in every call; or train a new guide."
         )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from numpyro_vkf.errors import StorageError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 PathLike = str | os.PathLike[str]
 

@@ -10,7 +10,7 @@ from numpyro_vkf.errors import ModelError, StorageError
 from numpyro_vkf.filtering.bank import Bank, Beliefs
 from numpyro_vkf.filtering.results import Filtered, FilterState
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.params import mark_name, posterior_from
+from numpyro_vkf.params import mark_name, posterior_from, support_name
 from numpyro_vkf.slips import require_params
 from numpyro_vkf.storage import archive, identity
 from numpyro_vkf.storage.archive import PathLike
@@ -44,7 +44,6 @@ def _describe(guide: AutoVKF, params: dict[str, Any]) -> dict[str, Any]:
         return guide.data_sets.loaded | {"sites": _refreshed(guide, params)}
     notes = {"settings": _settings(guide), "model": _name(guide), "roles": guide.roles}
     notes["coefficients"] = data.reading.layout.coefficients
-    notes["supports"] = data.reading.support_marks()
     try:
         outlined = identity.outline(*data.arguments)
         return notes | {"arguments": outlined, "sites": _fingerprint(guide, outlined, params)}
@@ -55,6 +54,17 @@ def _describe(guide: AutoVKF, params: dict[str, Any]) -> dict[str, Any]:
 def _refreshed(guide: AutoVKF, params: dict[str, Any]) -> identity.Fingerprint | None:
     outlined = guide.data_sets.loaded["arguments"]
     return outlined and _fingerprint(guide, outlined, params)
+
+
+def _migrated(params: dict[str, Any], notes: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """`params` in the current format. Takes from `notes` what no longer belongs there."""
+    version = notes.pop("format_version")
+    if version < 2 and (loc := params.get(f"{prefix}_loc")) is not None:
+        # The globals had no coupling, and did not say which data they were trained on.
+        params |= {f"{prefix}_coupling": jnp.zeros((2, len(loc), len(loc))), mark_name(prefix): jnp.zeros(6)}
+    if version < 3:
+        params |= {support_name(prefix, site): jnp.asarray(x, float) for site, x in notes.pop("supports").items()}
+    return params
 
 
 def save(path: PathLike, guide: AutoVKF, params: Mapping[str, Any]) -> None:
@@ -100,12 +110,7 @@ def load(path: PathLike, guide: AutoVKF) -> dict[str, Any]:
             f"{path} was saved for another model or encoder ('{notes['model']}'): {difference}. Load it into a guide "
             "for the model that it was trained on, or train again."
         )
-    if notes.pop("format_version") == 1 and (loc := params.get(f"{guide.prefix}_loc")) is not None:
-        # Format 1 had no coupling between the globals, and did not say which data they were trained on.
-        params |= {
-            f"{guide.prefix}_coupling": jnp.zeros((2, len(loc), len(loc))),
-            mark_name(guide.prefix): jnp.zeros(6),
-        }
+    params = _migrated(params, notes, guide.prefix)
     guide.data_sets.loaded = notes
     return params
 
