@@ -69,8 +69,8 @@ def _matmul(a: Any, b: Any) -> Any:
     return jnp.matmul(a, b, precision="highest") if isinstance(a, Array) or isinstance(b, Array) else a @ b
 
 
-def _origin(_: Any, origin: Any) -> Any:
-    return origin
+def _origin(no_steps: Any, origin: Any) -> Any:
+    return origin + no_steps.sum()  # adds zero, and puts it on the same devices as the other params
 
 
 def _scaled(steps: Any, origin: Any, step: Any) -> Any:
