@@ -6,7 +6,7 @@ The measure is the gap between the ELBO and the exact log evidence, from a grid.
 guide to the posterior. The stages are:
 
     mode        a Gaussian at the mode, with its curvature there (a kink's is a secant across the noise's own scale)
-    one step    one fixed correction: every term is refitted over that Gaussian's spread
+    one step    one fixed correction: every term is refitted over that Gaussian's covariance
     Gaussian    such steps until they converge, which is what the guide gives before any training
     LSTM        the guide after 1,000 steps of Adam(0.01) on 40 other series
 """
@@ -24,29 +24,29 @@ from numpyro.infer.util import log_density
 
 from benchmarks.scalar_models import CASES, Case
 from numpyro_vkf import AutoVKF
-from numpyro_vkf.gaussian.smoother import pair_roots, smooth
-from numpyro_vkf.inference.conditional import Conditional, condition, draw_path
-from numpyro_vkf.inference.expansion import Target, expand, first_spreads, next_spreads
-from numpyro_vkf.inference.newton import Reference, iterate
-from numpyro_vkf.inference.search import search
-from numpyro_vkf.reading.arguments import Arguments
+from numpyro_vkf.approximation.linearisation import Target, initial_covariances, linearise, next_covariances
+from numpyro_vkf.approximation.newton import LinearisationPoint, newton_step
+from numpyro_vkf.approximation.search import search
+from numpyro_vkf.frontend.arguments import Arguments
+from numpyro_vkf.frontend.parsing import Hints
+from numpyro_vkf.variational.path import Conditional, condition, draw_path
 
 STEPS, SERIES, DRAWS = 100, 40, 1000
 
 
 @jax.jit
-def before_convergence(target: Target, gaussian: Reference) -> tuple[Conditional, Conditional]:
+def before_convergence(target: Target, gaussian: LinearisationPoint) -> tuple[Conditional, Conditional]:
     """The Gaussian at the mode, and the one that a single correction makes of it."""
-    narrow = jax.tree.map(lambda spread: jnp.full_like(spread, 0.03**2), gaussian.spreads)
-    mode = jax.lax.fori_loop(0, 100, lambda _, now: iterate(target, now._replace(spreads=narrow)), gaussian)
-    own_scale = jax.tree.map(lambda spread: spread.clip(max=1.0), first_spreads(target, mode.path))
-    expansion = expand(target, mode.path, own_scale)
-    policy, *_ = smooth(expansion.factors._replace(gradient=0 * expansion.factors.gradient), expansion.transition)
-    spreads, roots = own_scale, pair_roots(expansion.transition, policy)
+    narrow = jax.tree.map(lambda x: jnp.full_like(x, 0.03**2), gaussian.covariances)
+    mode = jax.lax.fori_loop(0, 100, lambda _, now: newton_step(target, now._replace(covariances=narrow)), gaussian)
+    own_scale = jax.tree.map(lambda x: x.clip(max=1.0), initial_covariances(target, mode.path))
+    linearised = linearise(target, mode.path, own_scale)
+    posterior = linearised.linear.shifted(-linearised.linear.potentials.gradient).smooth().posterior
+    covariances, chols = own_scale, posterior.marginal_cholesky()
     for _ in range(20):  # undoes the damping; the posterior is not updated in between
-        spreads, _ = next_spreads(target.chain, expansion, spreads, roots)
-    at_mode = Conditional(mode.path, expansion.transition, policy, None)
-    return at_mode, condition(target, mode._replace(spreads=spreads, roots=roots))
+        covariances, _ = next_covariances(linearised.slopes, covariances, chols)
+    at_mode = Conditional(mode.path, posterior, None)
+    return at_mode, condition(target, mode._replace(covariances=covariances, chols=chols))
 
 
 def elbo_gaps(model: Case) -> list[tuple[float, float]]:
@@ -60,12 +60,12 @@ def elbo_gaps(model: Case) -> list[tuple[float, float]]:
     def of_guide(params: dict) -> Callable[[Array], Array]:
         return lambda key: -Trace_ELBO().loss(key, params, model, guide, unseen)
 
-    target = Target(guide.data_sets.resolve(Arguments((unseen,), {})).reading.chain, {})
+    target = Target(guide.parser.parse(guide.parser.trace(Arguments((unseen,), {})), Hints()).ssm, {})
 
     def of_stage(conditional: Conditional) -> Callable[[Array], Array]:
         def elbo(key: Array) -> Array:
-            path, log_q, _ = draw_path(target, conditional, None, jax.random.normal(key, target.chain.shape))
-            return log_density(model, (unseen,), {}, target.chain.draw({}, path, key).values)[0] - log_q.sum()
+            path, log_q, _ = draw_path(target, conditional, None, jax.random.normal(key, target.ssm.shape))
+            return log_density(model, (unseen,), {}, target.ssm.site_values({}, path, key).values)[0] - log_q.sum()
 
         return elbo
 

@@ -6,6 +6,7 @@ It needs the `bench` extra. Every side knows the model's parameters, and gives m
 """
 
 import argparse
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -40,7 +41,7 @@ def guide_jobs(guide: AutoVKF, params: dict, *data: Any) -> dict:
         return now.mean["z"], now.pair_covariance, now.log_predictive
 
     def on_unread_data() -> tuple:
-        guide.data_sets._latest = None  # so that it probes the model's structure and checks the data again
+        guide.parser = dataclasses.replace(guide.parser)  # with an empty cache, it reads the model and the data again
         return moments(params, *data)
 
     return {

@@ -22,10 +22,10 @@ from numpyro import sample
 from numpyro.infer import SVI, Trace_ELBO
 
 from numpyro_vkf import AutoVKF, CorrectionLSTM, ObservationLSTM, compare
-from numpyro_vkf.gaussian.parallel import forcing
 from numpyro_vkf.models import INITIAL_MEAN, INITIAL_VARIANCE, Regression, simulate_regression
 from numpyro_vkf.models import time_varying_regression as model
 from numpyro_vkf.reference import kalman_filter
+from numpyro_vkf.solvers.parallel import forcing
 
 KEY = jax.random.key(0)
 ENCODERS = {"default": CorrectionLSTM(), "ObservationLSTM": ObservationLSTM(lambda x, y: jnp.stack([y, x], -1))}

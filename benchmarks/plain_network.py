@@ -21,9 +21,9 @@ from numpyro.infer import SVI, Trace_ELBO
 
 from benchmarks.gpu import ENCODERS, kl_to_kalman
 from numpyro_vkf import AutoVKF, FilterLoss
-from numpyro_vkf.encoders.lstm import initial_lstm, run_lstm, with_bias
 from numpyro_vkf.models import INITIAL_MEAN, INITIAL_VARIANCE, Regression, simulate_regression
 from numpyro_vkf.models import time_varying_regression as model
+from numpyro_vkf.variational.encoders.lstm import initial_lstm, run_lstm, with_bias
 
 KEY = jax.random.key(0)
 HIDDEN, SAMPLES, SD = 24, 50, 0.1**0.5

@@ -7,13 +7,13 @@ from numpyro_vkf.diagnostics.checking import check
 from numpyro_vkf.diagnostics.comparison import compare
 from numpyro_vkf.diagnostics.refining import refine
 from numpyro_vkf.diagnostics.report import Report
-from numpyro_vkf.encoders.correction import CorrectionLSTM
-from numpyro_vkf.encoders.observation import ObservationLSTM
 from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning, StorageError
-from numpyro_vkf.filtering.results import Filtered
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.objectives import FilterLoss
+from numpyro_vkf.online.results import Filtered
 from numpyro_vkf.storage.files import load, load_filtered, save, save_filtered
+from numpyro_vkf.variational.encoders.correction import CorrectionLSTM
+from numpyro_vkf.variational.encoders.observation import ObservationLSTM
+from numpyro_vkf.variational.filter_loss import FilterLoss
 
 __all__ = [
     "AutoVKF",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.gaussian.linalg import matmul, semidefinite_root, total, triangularise
+from numpyro_vkf.solvers.linalg import matmul, semidefinite_cholesky, total, triangularise
 
 
 class Axes(NamedTuple):
@@ -36,7 +36,7 @@ class Block:
 
     @property
     def has_later_steps(self) -> bool:
-        """Whether it reaches past row 0."""
+        """Whether it reaches past time 0."""
         return self.steps.stop > 1
 
     @property
@@ -98,4 +98,4 @@ class Scatter:
         return jnp.zeros((math.prod(self.grid), *trailing), x.dtype).at[self.cell].add(x).reshape(self.grid + trailing)
 
     def rows(self, rows: Array) -> Array:
-        return semidefinite_root(self.total(matmul(rows.mT, rows)))
+        return semidefinite_cholesky(self.total(matmul(rows.mT, rows)))

@@ -1,6 +1,7 @@
-"""`AutoVKF`: NumPyro's contract for a guide. The numerics are in `inference`."""
+"""`AutoVKF`: NumPyro's contract for a guide. Its methods are thin wrappers around a `Posterior`."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,20 +10,26 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from numpyro.infer.autoguide import AutoGuide
 
-from numpyro_vkf.answers import Answers
-from numpyro_vkf.datasets import Batch, DataSet, DataSets
-from numpyro_vkf.eager import at_once, is_concrete
-from numpyro_vkf.encoders.base import Encoder
-from numpyro_vkf.encoders.correction import CorrectionLSTM
+from numpyro_vkf import chunks
+from numpyro_vkf.approximation.gaussian import Approximation, approximate
+from numpyro_vkf.argument_checks import count_draws, require_integer, require_levels
 from numpyro_vkf.errors import ModelError
-from numpyro_vkf.filtering.results import Filtered
-from numpyro_vkf.inference.posterior import Posterior, draw
-from numpyro_vkf.inference.start import Start, find_start
-from numpyro_vkf.params import Params, mark_name, param_names, posterior_from, starting_params
-from numpyro_vkf.reading.arguments import Arguments
-from numpyro_vkf.slips import count_draws, require_levels, require_params
-from numpyro_vkf.streaming.forms import form_of
-from numpyro_vkf.streaming.stream import Stream
+from numpyro_vkf.frontend.arguments import Arguments
+from numpyro_vkf.frontend.forecasting import split
+from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
+from numpyro_vkf.frontend.sites import is_under_renyi_elbo
+from numpyro_vkf.frontend.tracing import TracedModel
+from numpyro_vkf.initialisation import initialise
+from numpyro_vkf.online.results import Filtered, series_axes
+from numpyro_vkf.posterior import Posterior
+from numpyro_vkf.prototype import Prototype
+from numpyro_vkf.runtime.compiling import keep_products_precise
+from numpyro_vkf.runtime.eager import eagerly, is_concrete
+from numpyro_vkf.trained import Caches, Trained
+from numpyro_vkf.variational.encoders.base import Encoder
+from numpyro_vkf.variational.encoders.correction import CorrectionLSTM
+from numpyro_vkf.variational.family import Variational, sampler, sites_of, standard_noise
+from numpyro_vkf.variational.params import ParamNames, Params
 
 
 class AutoVKF(AutoGuide):
@@ -36,10 +43,10 @@ class AutoVKF(AutoGuide):
 
     Its methods take the model's arguments after their own. On new data the globals keep their training posterior,
     and the other sites are inferred given them. With no arguments, or with the observations set to None, the guide
-    answers for the data that it was initialised on.
+    answers for the data of its latest `svi.init`.
 
     Args:
-        model: A NumPyro model with a latent chain.
+        model: A NumPyro model with a latent time series.
         encoder: `CorrectionLSTM()` by default, or an `ObservationLSTM`.
         local_sites: Sites to infer afresh for each series, in a model with no series plate.
         prefix: Starts the name of each of the guide's params.
@@ -64,10 +71,10 @@ class AutoVKF(AutoGuide):
         self.filter_quantiles = tuple(map(float, filter_quantiles))
         if not all(0 < level < 1 for level in self.filter_quantiles):
             raise ValueError(f"filter_quantiles must lie strictly between 0 and 1, but are {self.filter_quantiles}.")
-        self._streams: dict[tuple, Stream] = {}
-        self.data_sets = DataSets(
-            model, init_loc_fn, (local_sites,) if isinstance(local_sites, str) else tuple(local_sites)
-        )
+        self.parser = Parser(model, init_loc_fn, (local_sites,) if isinstance(local_sites, str) else tuple(local_sites))
+        self.prototype: Prototype | None = None  # written by `svi.init` alone
+        self.loaded: dict[str, Any] = {}  # what a saved file says of its training; written by `load`
+        self._caches = Caches()
 
     @property
     def roles(self) -> dict[str, str]:
@@ -77,61 +84,103 @@ class AutoVKF(AutoGuide):
 
             guide.roles  # {"Q": "global", "z0": "initial", "z": "path"}
         """
-        if not (roles := self.data_sets.roles):
-            raise ModelError("This guide has seen no data, so it has no roles yet. Run `svi.init` or `svi.run` first.")
-        return dict(roles)
+        if self.loaded:
+            return dict(self.loaded["roles"])
+        for known in [self.prototype] if self.prototype else self.parser.recent:
+            return dict(known.roles)
+        raise ModelError("This guide has seen no data, so it has no roles yet. Run `svi.init` or `svi.run` first.")
+
+    def _with(self, params: Params) -> Trained:
+        names = ParamNames(self.encoder, self.prefix)
+        return Trained(self.parser, names, params, self.prototype, self.loaded, self._caches)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        predicting = numpyro.get_mask() is False
-        arguments = Arguments(args, kwargs)
-        if predicting:
-            mark = numpyro.param(mark_name(self.prefix)) if self.data_sets.training_mark is not None else None
-            data = self.data_sets.data_set(*self.data_sets.identify(arguments, mark=mark, predicting=True))
-        else:
-            data = read_batch(self, arguments)
-        posterior = posterior_from(data, self._declare_params(data, predicting), self.encoder, self.prefix)
-        values, log_density = draw(posterior, self._start(data, posterior, predicting), numpyro.prng_key())
+        predicting, arguments = numpyro.get_mask() is False, Arguments.of(args, kwargs)
+        trained = self._with(self._training_record(predicting))
+        data = trained.parse(trained.trace(arguments, None if predicting else self._batch(arguments), predicting))
+        if is_under_renyi_elbo() and (plates := data.traced.metadata.plates_around_everything()):
+            raise ModelError(
+                f"RenyiELBO weighs each member of plate '{plates[0]}' apart, and the guide has one density for them "
+                "all. Use `Trace_ELBO`."
+            )
+        posterior = self._with(self._declare_params(trained, data, predicting)).posterior(data)
+        q, key = posterior.q, numpyro.prng_key()
+        # Compiled in parts, so that `svi.init` can reuse the Newton iterations that the search compiled.
+        draw = sampler(q, self._approximation(posterior, predicting))(standard_noise(q, key))
+        values, log_density = sites_of(q, draw, key)
 
         # As `numpyro.factor` does, which fails if ArviZ 1 was imported first and has loaded NumPyro lazily.
         unit = dist.Unit(log_density)
         numpyro.sample(f"{self.prefix}_log_density", unit, obs=unit.sample(None), infer={"is_auxiliary": True})
-        sites = data.reading.survey.sites
-        return {
-            name: numpyro.sample(name, dist.Delta(values[name], event_dim=sites[name].event_dim, validate_args=False))
-            for name in data.reading.roles
-        }
+        sites = {}
+        for name in data.parsed.roles:
+            site = data.traced.metadata.sites[name]
+            delta = dist.Delta(values[name], event_dim=site.event_dim, validate_args=False)
+            with numpyro.handlers.scale(scale=site.scale):  # `TraceMeanField_ELBO` scales the model's term by it
+                sites[name] = numpyro.sample(name, delta)
+        return sites
 
-    def _declare_params(self, data: DataSet, predicting: bool) -> Params:
-        """Declare every param. Those that a handler does not supply come from the start-up fit."""
-        given = {name: numpyro.param(name) for name in param_names(data.reading, self.encoder, self.prefix)}
-        is_new = any(value is None for value in given.values())
-        if data.traced.is_concrete and (self.data_sets.training is None or (is_new and not predicting)):
-            self.data_sets.training = data
-        if is_new and not predicting and not data.traced.is_concrete:
+    def _training_record(self, predicting: bool) -> Params:
+        """The constants among the params that a handler supplies, as far as the guide knows their names."""
+        names = ParamNames(self.encoder, self.prefix)
+        known = [name for name, role in self.roles.items() if role == "global"] if self.loaded or self.prototype else []
+        if predicting:
+            wanted = [names.data_hash, names.flow["loc"], *map(names.support, known)]
+            return {name: numpyro.param(name) for name in wanted}
+        # `svi.init` takes up every param that is asked for, so a fresh fit may ask only for one that it will have.
+        is_fresh = numpyro.param(names.data_hash) is None
+        return {} if is_fresh else dict.fromkeys(map(names.support, known), True)
+
+    def _batch(self, arguments: Arguments) -> Batch:
+        """The series of one training step. The guide emits each subsampled plate, so that the model takes the same."""
+        plates = [] if self.create_plates is None else self.create_plates(*arguments.args, **arguments.kwargs)
+        plates = [plates] if isinstance(plates, numpyro.plate) else plates
+        indices = {plate.name: _indices(plate) for plate in plates if plate.subsample_size != plate.size}
+        return Batch(indices, lambda *plate: _indices(numpyro.plate(*plate)))
+
+    def _declare_params(self, trained: Trained, data: DataSet, predicting: bool) -> Params:
+        """Declare every param. Those that a handler does not supply get their initial values."""
+        names = trained.names
+        given = {name: numpyro.param(name) for name in names.required(data.parsed)}
+        if predicting:
+            return {**trained.params, **given}
+        if not data.traced.is_concrete and any(value is None for value in given.values()):
             raise ModelError("AutoVKF fits its starting point to real data. Call `svi.init` outside `jax.jit`.")
-        if predicting or not is_concrete((given, data.reading.chain)):
+        if not is_concrete((given, data.ssm)):
+            numpyro.param(names.data_hash, 0.0)  # params that hold none must not leave a site without a value
             return given
-        with at_once(given):
-            starting = starting_params(data, given, self.encoder, self.prefix)
-        return {name: numpyro.param(name, value, **options) for name, (value, options) in starting.items()}
+        with eagerly(given):
+            initial = initialise(data, given, names, self._caches.approximations)
+        prototype = Prototype.of(data, list(given), initial.approximation)
+        is_fresh = all(x is None for x in given.values())
+        on_init = {names.data_hash: partial(self._keep, prototype, data.traced.program.has_products, is_fresh)}
+        options = {name: {"constraint": w.constraint(on_init.get(name))} for name, w in initial.weights.items()}
+        options |= {name: dict(data.traced.metadata.sites[name].options) for name in initial.model_params}
+        values = {name: weight.value for name, weight in initial.weights.items()} | initial.model_params
+        return {name: numpyro.param(name, value, **options[name]) for name, value in values.items()}
 
-    def _start(self, data: DataSet, posterior: Posterior, predicting: bool) -> Start:
-        """A posterior for globals near those that will be drawn."""
-        target = posterior.at_centre()
-        if predicting or is_concrete(target):
-            return data.checked_start(posterior)
-        # In training the ELBO is valid wherever a search ends, and one search per data set is enough.
-        if data.searched:
-            return data.searched[1]
-        target, training = lax.stop_gradient(target), self.data_sets.training
-        is_training = self.data_sets.is_training(data)
-        if is_training is False or training is None or training.searched is None:
-            return find_start(target)[0]
-        return lax.cond(is_training, lambda known=training.searched[1]: known, lambda: find_start(target)[0])
+    def _keep(self, prototype: Prototype, has_products: bool, is_fresh: bool) -> None:
+        self.prototype, self.loaded = prototype, {} if is_fresh else self.loaded
+        if has_products:
+            keep_products_precise()
 
-    def _answers(self, params: Params) -> Answers:
-        require_params(params)
-        return Answers(self.data_sets, params, self.encoder, self.prefix)
+    def _approximation(self, posterior: Posterior, predicting: bool) -> Approximation:
+        """One for globals near those that will be drawn."""
+        target, prototype = posterior.q.at_centre(), self.prototype
+        if predicting or is_concrete((target, posterior.q.learned.globals_)):
+            return posterior.approximation()
+        # In training the ELBO is valid wherever a search ends, and one search for each data set is enough.
+        target = lax.stop_gradient(target)
+        if prototype is None or (is_training := prototype.has_data_of(self.parser, posterior.data.traced)) is False:
+            return approximate(target)[0]
+        if is_training is True:
+            return prototype.approximation
+        return lax.cond(is_training, lambda: prototype.approximation, lambda: approximate(target)[0])
+
+    def _training_step(self, params: Params, args: tuple, kwargs: dict[str, Any]) -> Variational:
+        """q on the series of one training step, for a loss that does not draw from it."""
+        trained, arguments = self._with(params), Arguments.of(args, kwargs)
+        return trained.posterior(trained.parse(trained.trace(arguments, self._batch(arguments)))).q
 
     def sample_posterior(
         self, rng_key: Array, params: Params, /, *args: Any, sample_shape: tuple[int, ...] = (), **kwargs: Any
@@ -142,7 +191,12 @@ class AutoVKF(AutoGuide):
 
             z = guide.sample_posterior(key, params, x, y, sample_shape=(1000,))["z"]  # (1000, time, ...)
         """
-        draws = self._answers(params).sample(Arguments(args, kwargs), rng_key, count_draws(sample_shape))
+        trained, count = self._with(params), count_draws(sample_shape)
+
+        def job(traced: TracedModel, first: int) -> dict[str, Array]:
+            return trained.posterior(trained.parse(traced), first).sample(rng_key, count)
+
+        draws = trained.by_chunk(job, Arguments.of(args, kwargs), chunks.DRAWN_AT_ONCE, rng_key)
         return _shaped(draws, sample_shape)
 
     def quantiles(self, params: Params, quantiles: Sequence[float], /, *args: Any, **kwargs: Any) -> dict[str, Array]:
@@ -154,9 +208,13 @@ class AutoVKF(AutoGuide):
 
             low, high = guide.quantiles(params, [0.05, 0.95])["z"]
         """
-        answers = self._answers(params)
+        trained = self._with(params)
         require_levels(quantiles)
-        return answers.quantiles(Arguments(args, kwargs), quantiles)
+
+        def job(traced: TracedModel, first: int) -> dict[str, Array]:
+            return trained.posterior(trained.parse(traced), first).quantiles(quantiles)
+
+        return trained.by_chunk(job, Arguments.of(args, kwargs), chunks.DRAWN_AT_ONCE, quantiles)
 
     def median(self, params: Params, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """The elementwise median of every site, in the site's own shape.
@@ -177,7 +235,13 @@ class AutoVKF(AutoGuide):
             now = guide.filter(params, x, y)
             now.mean["z"], now.sd["z"], now.log_predictive  # each (time, series)
         """
-        return self._answers(params).filter(Arguments(args, kwargs), self.filter_quantiles)
+        trained = self._with(params)
+
+        def job(traced: TracedModel, _: int) -> Filtered:
+            return trained.posterior(trained.parse(traced)).filter(self.filter_quantiles)
+
+        limit = chunks.FILTERED_AT_ONCE * (16 if trained.has_one_filter else 1)
+        return trained.by_chunk(job, Arguments.of(args, kwargs), limit, axes_of=series_axes)
 
     def update(self, params: Params, now: Filtered, /, *args: Any, **kwargs: Any) -> Filtered:
         """Continue `now` with one step or many. The arguments and the results are for the new steps only.
@@ -190,17 +254,10 @@ class AutoVKF(AutoGuide):
             now = guide.update(params, now, x[t : t + 1], y[t : t + 1])
             now.mean["z"]  # (1, series)
         """
-        require_params(params)
+        trained = self._with(params)
         if not isinstance(now, Filtered):
             raise ModelError("After `params`, `update` takes what `filter` or `update` returned, then the new data.")
-        piece = Arguments(args, kwargs)
-        form, numbers = form_of(piece)
-        if (stream := self._streams.get(form := (form, now.state.beliefs.pair.shape))) is None:
-            stream = Stream(
-                self.data_sets, self.encoder, self.prefix, self.filter_quantiles, (params, now.state, piece)
-            )
-            self._streams[form] = stream
-        return stream.update(params, now.state, piece, numbers)
+        return trained.update(now.state, Arguments(args, kwargs), self.filter_quantiles)
 
     def forecast(
         self,
@@ -216,7 +273,8 @@ class AutoVKF(AutoGuide):
 
         The arguments cover the history and the future together. `num_observed` counts along the argument that holds
         the observations, whose later entries are placeholders and may be anything. Where the observations index the
-        path, as in `level[month]`, it counts the path's steps.
+        path, as in `level[month]`, it counts the path's steps. If the model takes its length from another argument,
+        the observations may be None: the history is then the training data.
 
         Each result is (*sample_shape, *site's shape) with only the later steps on its time axis.
         Sites that have no time axis, such as the globals, come whole.
@@ -226,21 +284,30 @@ class AutoVKF(AutoGuide):
             y_padded = jnp.concatenate([y, jnp.zeros(12)])
             guide.forecast(key, params, x_all, y_padded, num_observed=len(y), sample_shape=(1000,))["y"]  # (1000, 12)
         """
-        draws = self._answers(params).forecast(
-            Arguments(args, kwargs), rng_key, count_draws(sample_shape), num_observed
-        )
+        trained, arguments, count = self._with(params), Arguments.of(args, kwargs), count_draws(sample_shape)
+        if not is_concrete((arguments, num_observed)):
+            raise ModelError("`forecast` checks its data. Call it outside `jax.jit`, or close over the data.")
+        require_integer(num_observed)
+
+        def job(traced: TracedModel, first: int) -> dict[str, Array]:
+            with jax.core.eval_context():
+                data = trained.parse(self.parser.trace(traced.arguments, has_placeholders=True))
+                history, later = split(data, int(num_observed), self.encoder.inputs)
+
+            def keep(draws: dict[str, Array]) -> dict[str, Array]:
+                return {name: jax.tree.map(lambda x, i=index: x[:, *i], draws[name]) for name, index in later.items()}
+
+            return trained.posterior(history, first).sample(rng_key, count, keep)
+
+        draws = trained.by_chunk(job, trained.with_history(arguments, num_observed), chunks.DRAWN_AT_ONCE, rng_key)
         return _shaped(draws, sample_shape)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_streams": {}}
 
-
-def read_batch(guide: AutoVKF, arguments: Arguments) -> DataSet:
-    """The series of one training step. The guide emits each subsampled plate, so that the model takes the same."""
-    plates = [] if guide.create_plates is None else guide.create_plates(*arguments.args, **arguments.kwargs)
-    plates = [plates] if isinstance(plates, numpyro.plate) else plates
-    indices = {plate.name: _indices(plate) for plate in plates if plate.subsample_size != plate.size}
-    return guide.data_sets.resolve(arguments, Batch(indices, lambda *plate: _indices(numpyro.plate(*plate))))
+def with_params(guide: AutoVKF, params: Params) -> Trained:
+    """For the functions that take a guide and its params."""
+    if not isinstance(guide, AutoVKF):
+        raise TypeError(f"Pass a guide, such as `AutoVKF(model)`, and not a {type(guide).__name__}.")
+    return guide._with(params)
 
 
 def _indices(plate: numpyro.plate) -> Array:

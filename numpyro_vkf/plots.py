@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
-from numpyro_vkf.diagnostics.fits import marginal_of
-from numpyro_vkf.filtering.results import Filtered
+from numpyro_vkf.diagnostics.marginals import marginal_of
+from numpyro_vkf.online.results import Filtered
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

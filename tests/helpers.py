@@ -5,10 +5,14 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 import optax
-from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
+from numpyro import handlers
+from numpyro.infer import SVI, Predictive, Trace_ELBO
 
 from benchmarks.grid import Moments
 from numpyro_vkf import AutoVKF
+from numpyro_vkf.frontend.arguments import Arguments
+from numpyro_vkf.frontend.parsing import Hints
+from numpyro_vkf.guide import with_params
 from numpyro_vkf.reference import kalman_smoother
 
 KEY = jax.random.key(0)
@@ -25,8 +29,25 @@ def fit(model, *args, steps=0, guide_options=None, **kwargs):
 
 def untrained(guide):
     """The params that `svi.init` gives a default guide for a model with no globals, without its compilations."""
-    weights = guide.encoder.initial_weights(None, dict.fromkeys(guide.encoder.weight_names(has_coefficients=True)))
-    return {f"auto_{name}": weight.value for name, weight in weights.items()}
+    names = guide.encoder.weight_names(has_nonlinear_params=True)
+    return {f"auto_{name}": x.value for name, x in guide.encoder.initial_weights(None, dict.fromkeys(names)).items()}
+
+
+def unfitted(model, **guide_options):
+    """A guide that has seen no data, and its `untrained` params."""
+    guide = AutoVKF(model, **guide_options)
+    return guide, untrained(guide)
+
+
+def parse(model, *args, **guide_options):
+    """The front end alone: no data are checked, and no numerics run."""
+    parser = AutoVKF(model, **guide_options).parser
+    return parser.structure(parser.trace(Arguments.of(args, {})), Hints()).parsed
+
+
+def posterior_of(guide, params, *args):
+    trained = with_params(guide, params)
+    return trained.posterior(trained.parse(trained.trace(Arguments.of(args, {}))))
 
 
 def stream(guide, params, lengths, *args, **kwargs):
@@ -61,18 +82,18 @@ def draw_moments(guide, params, *args, count=4000, **kwargs):
     return {name: moments(value) for name, value in draws.items()}
 
 
-def nuts_moments(model, *args, draws=4000, **options):
-    mcmc = MCMC(NUTS(model, **options), num_warmup=400, num_samples=draws, progress_bar=False)
-    mcmc.run(KEY, *args)
-    return {name: moments(value) for name, value in mcmc.get_samples().items()}
+def assert_close(found, exact, mean=0.05, sd=0.03, worst=3.0):
+    """Bounds the RMS errors of the means, in exact sds, and of the log sds.
 
-
-def assert_close(found, exact, mean=0.05, sd=0.03):
-    """The RMS error of the means, in exact sds, and the geometric mean of the sd ratios."""
+    No element may be `worst` times as far off, and none at either end of axis 0 three times.
+    """
     exact_mean, exact_sd = (np.reshape(x, np.shape(found.mean)) for x in (exact.mean, exact.sd))
-    error = np.sqrt(np.mean(((found.mean - exact_mean) / exact_sd) ** 2))
-    log_ratio = np.mean(np.log(found.sd / exact_sd))
-    assert error < mean and abs(log_ratio) < sd, f"mean error {error:.3f}, sd ratio {np.exp(log_ratio):.3f}"
+    errors = {"mean": ((found.mean - exact_mean) / exact_sd, mean), "log sd": (np.log(found.sd / exact_sd), sd)}
+    for name, (error, bound) in errors.items():
+        rms, largest = np.sqrt(np.mean(error**2)), np.max(np.abs(error))
+        message = f"{name} error: RMS {rms:.4f}, largest {largest:.4f}, mean {np.mean(error):.4f}; bound {bound}"
+        assert rms < bound and largest < worst * bound, message
+        assert np.abs(np.atleast_1d(error)[[0, -1]]).max() < 3 * bound, f"at an end, {message}"
 
 
 def local_level(y, step_sd, noise_sd, initial_mean=0.0, initial_sd=0.0, solve=kalman_smoother):
@@ -90,6 +111,11 @@ def local_level(y, step_sd, noise_sd, initial_mean=0.0, initial_sd=0.0, solve=ka
 def noisy_walk(shape, step_sd=0.3, noise_sd=0.5, seed=0):
     random = np.random.default_rng(seed)
     return np.cumsum(step_sd * random.normal(size=shape), 0) + noise_sd * random.normal(size=shape)
+
+
+def simulate(model, *args, seed=0, **fixed):
+    draws = Predictive(handlers.condition(model, fixed), num_samples=1)(jax.random.key(seed), *args)
+    return {name: value[0] for name, value in draws.items()}
 
 
 def elbo(guide, params, *args, particles=1, **kwargs):

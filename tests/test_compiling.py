@@ -2,12 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 import optax
+import pytest
 from numpyro import plate, sample
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import SVI, Trace_ELBO
 
 from numpyro_vkf import AutoVKF
 from tests.helpers import KEY, counting_compilations, noisy_walk
+
+pytestmark = pytest.mark.small
 
 
 def model(y):

@@ -74,7 +74,8 @@ def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
 
 def test_volatility(tmp_path):
     printed = run("examples/volatility.py", "--quick", cwd=tmp_path)
-    assert 90 < float(re.search(r"covered ([\d.]+)%", printed)[1]) <= 100
+    print(printed)
+    assert 96 < float(re.search(r"covered ([\d.]+)%", printed)[1]) < 100
     assert {path.name for path in (tmp_path / "volatility_output").iterdir()} == {"guide.npz", "volatility.png"}
 
 

@@ -11,7 +11,9 @@ from benchmarks.grid import Moments
 from numpyro_vkf import AutoVKF, ModelError
 from numpyro_vkf.models import simulate_regression, time_varying_regression
 from numpyro_vkf.reference import kalman_filter
-from tests.helpers import KEY, assert_close, local_level, moments, noisy_walk, untrained
+from tests.helpers import KEY, assert_close, fit, local_level, moments, noisy_walk, untrained
+
+pytestmark = pytest.mark.small
 
 STEP, NOISE = 0.3, 0.5
 
@@ -150,6 +152,23 @@ def test_num_observed_counts_the_entries_of_data_that_start_the_chain():
     np.testing.assert_array_equal(ahead["effect"][0], [14, 16, 18, 20])
     with pytest.raises(ModelError, match="No argument holds the placeholders of site 'y'"):
         forecast(AutoVKF(lambda: model(np.arange(11.0), y)), num_observed=8)
+
+
+@pytest.mark.quick
+def test_no_placeholders_are_needed_where_the_model_has_its_own_length():
+    def model(x, y=None):
+        sample("y", dist.Normal(sample("level", dist.GaussianRandomWalk(STEP, len(x))) + x, NOISE), obs=y)
+
+    x, y = np.linspace(0, 3, 20), noisy_walk(20)
+    guide, params = fit(model, x[:14], (x + y)[:14])
+    for seen in (14, 10):
+        ahead = guide.forecast(KEY, params, x, None, num_observed=seen, sample_shape=(4000,))["y"]
+        exact = local_level(padded(y, seen), STEP, NOISE)
+        assert_close(moments(ahead - x[seen:]), Moments(exact.mean[seen:], np.hypot(exact.sd[seen:], NOISE)))
+    with pytest.raises(ModelError, match="training data, which have 14"):
+        guide.forecast(KEY, params, x, None, num_observed=16)
+    with pytest.raises(ModelError, match="other arguments are not theirs"):
+        guide.forecast(KEY, params, x + 1, None, num_observed=14)
 
 
 def test_a_gap_in_the_history_must_still_be_masked():

@@ -149,6 +149,7 @@ def test_slips_in_a_call_are_named(fitted, tmp_path):
             call()
 
 
+@pytest.mark.small
 def test_params_are_not_used_on_another_model_or_in_place_of_other_data():
     def optional(y, step_sd=0.3, noise_sd=0.5):
         step_sd = sample("step_sd", dist.LogNormal()) if step_sd is None else step_sd
@@ -188,6 +189,7 @@ def test_resuming_with_a_jitted_stable_update_and_several_particles(fitted):
     assert update(state, X, Y[::-1] + 3000)[1] > loss + 5  # other data are searched afresh
 
 
+@pytest.mark.small
 def test_numpyros_way_to_forecast():
     def forecasting(y, future=0):
         def step(level, _):
@@ -207,6 +209,7 @@ def test_numpyros_way_to_forecast():
             predictive(KEY, other, future=5)
 
 
+@pytest.mark.small
 def test_float64_serves_what_float32_refuses():
     def far_from_zero(y):
         walk = sample("walk", dist.GaussianRandomWalk(0.3, len(y)))

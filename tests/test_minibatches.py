@@ -15,7 +15,7 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import SVI, Predictive, Trace_ELBO
 
 from benchmarks.grid import Moments
-from numpyro_vkf import AutoVKF, ModelError, answers
+from numpyro_vkf import AutoVKF, ModelError, chunks, posterior
 from numpyro_vkf.reference import kalman_filter, kalman_smoother
 from tests.helpers import KEY, assert_close, draw_moments, elbo, fit, local_level, moments, noisy_walk, untrained
 
@@ -23,7 +23,7 @@ STEP, NOISE = 0.3, 0.5
 Y = noisy_walk((12, 4))
 
 
-def chain(series, y, size, step_sd=STEP):
+def local_levels(series, y, size, step_sd=STEP):
     def step(level, y):
         with series():
             level = sample("level", dist.Normal(level, step_sd))
@@ -36,7 +36,7 @@ def chain(series, y, size, step_sd=STEP):
 def plate_outside(y, batch=2):
     with (series := plate("series", y.shape[1], subsample_size=batch)) as chosen:
         pass
-    chain(lambda: series, jnp.asarray(y)[:, chosen], len(chosen))
+    local_levels(lambda: series, jnp.asarray(y)[:, chosen], len(chosen))
 
 
 def plate_inside(y, batch=2):
@@ -55,6 +55,7 @@ def plate_from_the_guide(y):
 
 @pytest.mark.filterwarnings("ignore:Found plate statements")  # NumPyro does not see a plate inside a scan
 @pytest.mark.parametrize("model", [plate_outside, plate_inside, plate_from_the_guide])
+@pytest.mark.small
 def test_each_minibatch_elbo_is_its_series_evidence_scaled_up(model):
     """The guide is exact here, so the estimate takes one value for each pair of series, and their mean is the whole."""
     create_plates = (lambda y: plate("series", 4, subsample_size=2)) if model is plate_from_the_guide else None
@@ -77,7 +78,7 @@ def test_each_minibatch_elbo_is_its_series_evidence_scaled_up(model):
 def test_batches_from_a_memory_map_give_the_globals_of_the_whole(tmp_path):
     def model(y, total):
         step_sd = sample("step_sd", dist.LogNormal(0.0, 1.0))
-        chain(lambda: plate("series", total, subsample_size=y.shape[1]), y, y.shape[1], step_sd)
+        local_levels(lambda: plate("series", total, subsample_size=y.shape[1]), y, y.shape[1], step_sd)
 
     data = np.lib.format.open_memmap(tmp_path / "y.npy", "w+", np.float32, (400, 20))
     data[:] = noisy_walk((20, 400)).T
@@ -98,6 +99,7 @@ def test_batches_from_a_memory_map_give_the_globals_of_the_whole(tmp_path):
         guide.median(svi.get_params(state), None, total=400)
 
 
+@pytest.mark.small
 def test_handlers_scale_serves_as_a_subsampled_plate():
     def model(y):
         with handlers.scale(scale=5.0), plate("series", y.shape[1]):
@@ -139,22 +141,22 @@ def series_first(y, centre=False, count=False):
     deterministic("offsets", offset + 0 * level.T)
 
 
+@pytest.mark.small
 def test_a_large_panel_is_answered_in_chunks(monkeypatch):
-    monkeypatch.setattr(answers, "_DRAWN_AT_ONCE", 50)
-    monkeypatch.setattr(answers, "_FILTERED_AT_ONCE", 50)
-    monkeypatch.setattr(answers, "_NUMBERS_AT_ONCE", 100_000)
+    monkeypatch.setattr(chunks, "DRAWN_AT_ONCE", 50)
+    monkeypatch.setattr(chunks, "FILTERED_AT_ONCE", 50)
+    monkeypatch.setattr(posterior, "_NUMBERS_AT_ONCE", 100_000)
     y, guide = noisy_walk((11, 11)), AutoVKF(series_first)
     params = untrained(guide) | {
         "auto_loc": np.zeros(1),
         "auto_scale_tril": 1e-3 * np.eye(1),
         "auto_tails": np.zeros((1, 2)),
         "auto_coupling": np.zeros((2, 1, 1)),
-        "auto_data_mark": np.zeros(6),
         "auto_support_of_offset": np.array(0.5),
     }
 
     draws = guide.sample_posterior(KEY, params, y.T, sample_shape=(4000,))
-    assert isinstance(draws["level"], np.ndarray) and guide.data_sets.known.reading.chain.shape[1] == 4
+    assert isinstance(draws["level"], np.ndarray) and guide.parser.recent[0].ssm.shape[1] == 4
     assert_close(moments(draws["level"].mT), local_level(y, STEP, NOISE, solve=kalman_smoother))
     np.testing.assert_array_equal(draws["offsets"], np.broadcast_to(draws["offset"][:, None, None], (4000, 11, 11)))
     assert len(np.unique(draws["offset"])) > 3900

@@ -1,6 +1,9 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pytest
+from numpyro import sample
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.optim import Adam
 
@@ -8,7 +11,9 @@ from benchmarks.gpu import filter_kl
 from numpyro_vkf import AutoVKF
 from numpyro_vkf.models import simulate_regression, time_varying_regression
 from numpyro_vkf.reference import kalman_filter
-from tests.helpers import KEY, elbo, fit
+from tests.helpers import KEY, elbo, fit, unfitted
+
+pytestmark = pytest.mark.small
 
 
 def log_evidence(x, y, Q):
@@ -38,7 +43,7 @@ def test_several_regressors():
     x, y, z = simulate_regression(KEY, 30, 100, num_regressors=3, Q=Q)
     np.testing.assert_allclose(np.diff(z, axis=0).var((0, 1)), Q, rtol=0.1)
     assert np.var(y - (x * z).sum(-1)) == pytest.approx(0.1, rel=0.1)
-    assert elbo(*fit(time_varying_regression, x, y, Q=Q), x, y, Q=Q) == pytest.approx(log_evidence(x, y, Q), rel=1e-5)
+    assert elbo(*unfitted(time_varying_regression), x, y, Q=Q) == pytest.approx(log_evidence(x, y, Q), rel=1e-5)
 
 
 def test_regressors_are_not_mistaken_for_series():
@@ -55,3 +60,32 @@ def test_every_matrix_product_in_a_training_step_asks_for_full_precision():
     products = [line for line in lines if "dot_general" in line]
     assert products
     assert all("HIGHEST" in line for line in products)
+
+
+def test_so_does_every_product_of_the_models_own_that_the_guide_runs():
+    def model(y):
+        matrix = jnp.array([[1.0, 1.0], [0.0, 1.0]])
+        z = sample("z", dist.GaussianStateSpace(len(y), matrix, covariance_matrix=0.1 * jnp.eye(2)))
+        sample("y", dist.Normal(jax.jit(jnp.dot)(z, matrix[1]), 1.0), obs=y)
+
+    guide, params = unfitted(model)
+    answer = jax.jit(lambda y: (guide.sample_posterior(KEY, params, y), guide.filter(params, y)))
+    products = [line for line in answer.lower(jnp.zeros(10)).as_text().splitlines() if "dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, "highest"), ("tensorfloat32", "tensorfloat32")])
+def test_on_an_accelerator_svi_runs_the_model_at_full_precision_unless_the_user_has_chosen(
+    chosen, expected, monkeypatch
+):
+    def model(y):
+        sample("y", dist.Normal(sample("z", dist.GaussianRandomWalk(jnp.ones(2), len(y))).T @ jnp.ones(2)), obs=y)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    jax.config.update("jax_default_matmul_precision", chosen)
+    try:
+        fit(model, np.zeros(10))
+        assert jax.default_matmul_precision.value == expected
+    finally:
+        jax.config.update("jax_default_matmul_precision", None)

@@ -7,7 +7,11 @@ import textwrap
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import numpyro_vkf
+
+pytestmark = pytest.mark.quick
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(path.relative_to(ROOT) for path in ROOT.glob("numpyro_vkf/**/*.py"))
@@ -39,6 +43,14 @@ def test_imports_point_down_the_layout():
         imported = set(re.findall(r"^\s*(?:from|import) numpyro_vkf\.(\w+)", (ROOT / path).read_text(), re.MULTILINE))
         assert imported <= set(parts[parts.index(own) :]), path
         assert not (imported and own in ("models", "reference")), path
+        assert own != "solvers" or imported <= {"solvers"}, path
+
+
+def test_the_recursions_are_reached_through_the_solver_interface():
+    for path in (path for path in SOURCES if path.parts[1] != "solvers"):
+        assert set(re.findall(r"numpyro_vkf\.solvers\.(\w+)", (ROOT / path).read_text())) <= {"linalg", "parallel"}, (
+            path
+        )
 
 
 def test_links_in_the_manual_lead_somewhere():

@@ -5,6 +5,8 @@ import pytest
 
 from numpyro_vkf import Filtered, plots
 
+pytestmark = pytest.mark.quick
+
 plt.switch_backend("agg")
 MEAN = np.arange(10.0).reshape(5, 2)
 DRAWS = {"z": MEAN + np.linspace(-1, 1, 201)[:, None, None]}

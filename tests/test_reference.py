@@ -7,6 +7,8 @@ from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 from numpyro_vkf.reference import kalman_filter, kalman_smoother
 from tests.dense import dense_posterior, random_system
 
+pytestmark = pytest.mark.quick
+
 
 def named(m0, P0, A, Q, H, R):
     names = ["initial_mean", "initial_covariance", "transition_matrix", "transition_covariance"]

@@ -1,6 +1,8 @@
 """The files in `saved/` are named by format version. Every release must open them; never write them again."""
 
+import itertools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -25,8 +27,12 @@ from numpyro_vkf import (
     save,
     save_filtered,
 )
-from numpyro_vkf.storage.archive import FORMAT_VERSION
+from numpyro_vkf.diagnostics.fit import find_fit
+from numpyro_vkf.storage.archive import FORMAT_VERSION, read
 from tests.helpers import KEY, fit, noisy_walk
+from tests.saved.cases import CASES, answers
+
+pytestmark = pytest.mark.small
 
 SAVED = Path(__file__).parent / "saved"
 Y = noisy_walk(40)
@@ -40,13 +46,38 @@ def model(y, family=dist.Normal, name="y"):
     sample(name, family(numpyro.deterministic("level", level), jnp.exp(noise["noise"])), obs=y)
 
 
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        pytest.param(name, version, marks=pytest.mark.xdist_group(name))
+        for name, version in itertools.product(CASES, range(3, FORMAT_VERSION + 1))
+    ],
+)
+def test_files_of_every_format_give_the_answers_that_they_gave(name, version):
+    case, stem = CASES[name], SAVED / f"{name}_{version}"
+    guide, expected = case.guide(), json.loads(stem.with_suffix(".json").read_text())
+    params = load(f"{stem}.guide.npz", guide)
+    found = answers(guide, params, load_filtered(f"{stem}.filtered.npz"), case.y)
+    for key, value in expected.items():
+        np.testing.assert_allclose(found[key], value, atol=2e-3, err_msg=key)
+
+
 @pytest.mark.xdist_group("storage")
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_files_of_every_format_open_and_give_the_answers_that_they_gave(version):
-    guide, expected = AutoVKF(model), json.loads((SAVED / f"answers_{version}.json").read_text())
-    params = load(SAVED / f"guide_{version}.npz", guide)
+def test_a_file_of_format_3_knows_its_training_data_also_when_it_is_saved_again(tmp_path):
+    guide = AutoVKF(model)
+    save(tmp_path / "guide.npz", guide, load(SAVED / "guide_3.npz", guide))
+    params = load(tmp_path / "guide.npz", guide := AutoVKF(model))
+    fits = [find_fit(guide, params, (y,), None, None, 1, False) for y in (Y[:30], Y[1:31])]
+    assert [fit.keeps_globals for fit in fits] == [False, True]
+
+
+@pytest.mark.xdist_group("storage")
+@pytest.mark.quick
+def test_nested_params_and_a_site_that_only_training_shows_to_be_global():
+    guide, expected = AutoVKF(model), json.loads((SAVED / "answers_3.json").read_text())
+    params = load(SAVED / "guide_3.npz", guide)
     assert guide.roles == {"start": "global", "step_sd": "global", "steps": "path"}
-    now = guide.update(params, load_filtered(SAVED / f"filtered_{version}.npz"), Y[30:31])
+    now = guide.update(params, load_filtered(SAVED / "filtered_3.npz"), Y[30:31])
     assert (now.mean["level"][0], now.sd["level"][0]) == pytest.approx(expected["update"], rel=1e-3)
     assert guide.update(params, guide.filter(params, Y[:1]), Y[1:2]).mean["level"][0] == pytest.approx(
         expected["second"], abs=0.01
@@ -55,9 +86,10 @@ def test_files_of_every_format_open_and_give_the_answers_that_they_gave(version)
     assert (draws.mean(), draws.std()) == pytest.approx(expected["step_sd"], rel=0.05)
 
 
+@pytest.mark.xdist_group("storage")
 def test_a_new_process_needs_only_the_files(tmp_path):
     guide = AutoVKF(model)
-    params, now = load(SAVED / "guide_1.npz", guide), load_filtered(SAVED / "filtered_1.npz")
+    params, now = load(SAVED / "guide_3.npz", guide), load_filtered(SAVED / "filtered_3.npz")
     save(tmp_path / "guide", guide, params)
     save_filtered(tmp_path / "now.npz", now)
     assert {path.name for path in tmp_path.iterdir()} == {"guide", "now.npz"}
@@ -69,7 +101,7 @@ print(guide.update(params, load_filtered(r"{tmp_path / "now.npz"}"), Y[30:31]).m
     printed = subprocess.run(
         [sys.executable, "-c", script], cwd=SAVED.parents[1], capture_output=True, check=True
     ).stdout
-    assert float(printed) == pytest.approx(json.loads((SAVED / "answers_1.json").read_text())["update"][0], rel=1e-3)
+    assert float(printed) == pytest.approx(json.loads((SAVED / "answers_3.json").read_text())["update"][0], rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +117,7 @@ print(guide.update(params, load_filtered(r"{tmp_path / "now.npz"}"), Y[30:31]).m
 )
 def test_another_guide_is_refused(guide, message):
     with pytest.raises(StorageError, match=message):
-        load(SAVED / "guide_1.npz", guide)
+        load(SAVED / "guide_3.npz", guide)
 
 
 def test_a_guide_trained_on_a_table_knows_its_model_and_its_supports(tmp_path):
@@ -104,19 +136,23 @@ def test_a_guide_trained_on_a_table_knows_its_model_and_its_supports(tmp_path):
 
 
 def test_damaged_newer_and_foreign_files_are_refused(tmp_path):
-    whole, path = (SAVED / "guide_1.npz").read_bytes(), tmp_path / "bad.npz"
+    whole, path = (SAVED / "guide_3.npz").read_bytes(), tmp_path / "bad.npz"
     flipped = bytearray(whole)
     flipped[len(whole) // 2] ^= 1
     for content in (b"", whole[:10], whole[: len(whole) // 2], whole[:-1], flipped):
         path.write_bytes(content)
         with pytest.raises(StorageError, match="truncated"):
             load(path, AutoVKF(model))
-    for arrays, message in [({"x": Y}, "not a file that"), ({"header": '{"format_version": 9}'}, "version 9.*Upgrade")]:
+    for arrays, message in [
+        ({"x": Y}, "not a file that"),
+        ({"header": '{"format_version": 9}'}, "version 9.*Upgrade"),
+        ({"header": '{"format_version": 2}'}, "version 2.*train and save again"),
+    ]:
         np.savez(path, **arrays)
         with pytest.raises(StorageError, match=message):
             load(path, AutoVKF(model))
     with pytest.raises(StorageError, match="holds a Filtered"):
-        load(SAVED / "filtered_1.npz", AutoVKF(model))
+        load(SAVED / "filtered_3.npz", AutoVKF(model))
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
@@ -125,7 +161,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         raise OSError("disk full")
 
     guide, path = AutoVKF(model), tmp_path / "guide.npz"
-    params = load(SAVED / "guide_1.npz", guide)
+    params = load(SAVED / "guide_3.npz", guide)
     path.write_bytes(b"old")
     with pytest.raises(ModelError, match="seen no data"):
         save(path, AutoVKF(model), params)
@@ -133,3 +169,28 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="disk full"):
         save(path, guide, params)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize(("name", "kind"), [("guide_3.npz", "guide"), ("filtered_3.npz", "Filtered")])
+@pytest.mark.quick
+def test_a_flipped_bit_is_refused_or_harmless(name, kind, tmp_path):
+    whole, path, expected = (SAVED / name).read_bytes(), tmp_path / name, read(SAVED / name, kind)
+    starts = [found.start() for found in re.finditer(b"\x93NUMPY|PK\x01\x02|PK\x03\x04|PK\x05\x06", whole)]
+    random, refusals = np.random.default_rng(0), 0
+    for place in np.minimum(random.choice(starts, 400) + random.integers(64, size=400), len(whole) - 1):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << random.integers(8)]) + whole[place + 1 :])
+        try:
+            jax.tree.map(np.testing.assert_array_equal, read(path, kind), expected)
+        except StorageError:
+            refusals += 1
+    assert refusals > 100
+
+
+@pytest.mark.quick
+def test_saving_keeps_a_files_mode_and_follows_a_link(tmp_path):
+    now, target, link = load_filtered(SAVED / "filtered_3.npz"), tmp_path / "target.npz", tmp_path / "link.npz"
+    target.touch(0o640)
+    link.symlink_to(target)
+    save_filtered(link, now)
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o640
+    np.testing.assert_array_equal(load_filtered(target).mean["level"], now.mean["level"])

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 from jax import Array
 
+from numpyro_vkf.diagnostics.fit import find_fit
 from numpyro_vkf.diagnostics.labels import find_labels
-from numpyro_vkf.diagnostics.subject import find_subject
 from numpyro_vkf.diagnostics.trees import build_tree, describer
-from numpyro_vkf.diagnostics.weighing import weigh
+from numpyro_vkf.diagnostics.weights import weigh
 from numpyro_vkf.errors import PoorFitWarning
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.params import Params
+from numpyro_vkf.variational.params import Params
 
 _FEWEST_WEIGHTS = 200  # to judge a fit by
 
@@ -46,16 +46,16 @@ def to_arviz(
         tree = to_arviz(guide, key, params, model_args=(x, y), coords={"time": dates})
         arviz.summary(tree, var_names=["Q", "R"]), arviz.loo(tree)
     """
-    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_draws, keeps_draws=True)
-    labels = find_labels(subject.data.reading, dims or {}, coords or {})
-    start = subject.checked_start()
-    weighing, groups = weigh(subject, start, rng_key, max(num_draws, _FEWEST_WEIGHTS), describer(subject))
-    statistics = {"log_weight": weighing.joint}
-    if series_shape := subject.data.reading.series_shape:
-        statistics["series_log_weight"] = weighing.by_series.reshape(-1, *series_shape)
+    fit = find_fit(guide, params, model_args, model_kwargs, new_data, num_draws, keeps_draws=True)
+    labels = find_labels(fit.data.parsed, dims or {}, coords or {})
+    approximation = fit.approximation()
+    diagnostics, groups = weigh(fit, approximation, rng_key, max(num_draws, _FEWEST_WEIGHTS), describer(fit))
+    statistics = {"log_weight": diagnostics.joint}
+    if series_shape := fit.data.parsed.series_shape:
+        statistics["series_log_weight"] = diagnostics.by_series.reshape(-1, *series_shape)
     groups, statistics = jax.tree.map(lambda x: x[None, :num_draws], (groups, statistics))
     attrs = {"draws": "independent, from a variational posterior"}
-    tree = build_tree(subject, groups, statistics, labels, attrs)
-    if weighing.problems:
-        warnings.warn(" ".join([*weighing.problems, "`check` says more."]), PoorFitWarning, stacklevel=2)
+    tree = build_tree(fit, groups, statistics, labels, attrs)
+    if diagnostics.problems:
+        warnings.warn(" ".join([*diagnostics.problems, "`check` says more."]), PoorFitWarning, stacklevel=2)
     return tree

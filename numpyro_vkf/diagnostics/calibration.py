@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,25 +12,28 @@ import numpy as np
 import optax
 from jax import Array, lax
 from numpyro import handlers
-from numpyro.distributions import constraints
-from numpyro.distributions.transforms import biject_to
 
-from numpyro_vkf.compiling import jit_for
-from numpyro_vkf.datasets import DataSet, DataSets
+from numpyro_vkf.approximation.gaussian import Approximation
+from numpyro_vkf.argument_checks import require_model_args
+from numpyro_vkf.diagnostics.importance import prior_log_weight, series_log_weights
 from numpyro_vkf.diagnostics.trees import as_tree
-from numpyro_vkf.encoders.observation import ObservationLSTM
 from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning
+from numpyro_vkf.frontend.arguments import Arguments
+from numpyro_vkf.frontend.parser import DataSet
+from numpyro_vkf.frontend.parsing import Hints
+from numpyro_vkf.frontend.simulation import data_sites, log_likelihoods, simulator
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.inference.posterior import Posterior, conditioner, path_given, standard_noise
-from numpyro_vkf.inference.sampling import count_nans, map_in_chunks, require_numbers
-from numpyro_vkf.inference.start import Start
-from numpyro_vkf.monte_carlo.importance import prior_log_weight, series_log_weights
-from numpyro_vkf.params import learned_from, param_names, posterior_from, starting_params
-from numpyro_vkf.progress import with_progress
-from numpyro_vkf.reading.arguments import Arguments
-from numpyro_vkf.reading.simulation import data_sites, log_likelihoods, simulator
-from numpyro_vkf.reading.survey import KEY
-from numpyro_vkf.slips import require_model_args
+from numpyro_vkf.initialisation import initialise
+from numpyro_vkf.posterior import Posterior
+from numpyro_vkf.runtime.cache import Cache
+from numpyro_vkf.runtime.compiling import jit_for
+from numpyro_vkf.runtime.progress import with_progress
+from numpyro_vkf.ssm import KEY
+from numpyro_vkf.variational.encoders.observation import ObservationLSTM
+from numpyro_vkf.variational.family import Learned, Variational, path_of, sampler, standard_noise
+from numpyro_vkf.variational.params import ParamNames, from_params
+from numpyro_vkf.variational.sampling import count_nans, map_in_chunks, require_numbers
+from numpyro_vkf.variational.whitening import Whitening, scaled
 
 _DRAWS = 199
 _SMALL_SITE = 8  # elements
@@ -37,20 +41,21 @@ _MOST_REFUSED = 0.5
 _OPTIMISER = optax.adam(0.01)
 
 
-@jit_for(1e5, static_argnums=[4, 5])
+@jit_for(1e5, static_argnums=[4])
 def _train(
-    posterior: Any, start: Start, steps_and_transforms: tuple, key: Array, learned: Callable, optimiser: Any, count: int
-) -> Posterior:
+    q: Variational, approximation: Approximation, whitenings: Learned, key: Array, optimiser: Any, count: int
+) -> Variational:
     """What `SVI` does with `Trace_ELBO`. `SVI` itself would compile again for each simulation."""
-    steps, transforms = steps_and_transforms
+    each = partial(jax.tree.map, is_leaf=lambda x: isinstance(x, Whitening))
+    steps = each(Whitening.no_steps, whitenings)
 
-    def at(steps: dict[str, Any]) -> Posterior:
-        return dataclasses.replace(posterior, learned=learned({name: transforms[name](x) for name, x in steps.items()}))
+    def at(steps: Learned) -> Variational:
+        return dataclasses.replace(q, learned=each(Whitening.__call__, whitenings, steps))
 
-    def loss(steps: dict[str, Any], key: Array) -> Array:
-        noise = standard_noise(now := at(steps), key)
-        shared, given = conditioner(now, start)(noise)
-        return -prior_log_weight(now, shared) - series_log_weights(now, shared, given, noise.path)[0].sum()
+    def loss(steps: Learned, key: Array) -> Array:
+        now = at(steps)
+        draw = sampler(now, approximation)(standard_noise(now, key))
+        return -prior_log_weight(now, draw) - series_log_weights(now, draw)[0].sum()
 
     def update(index: Array, state: tuple) -> tuple:
         change, memory = optimiser.update(jax.grad(loss)(state[0], jax.random.fold_in(key, index)), state[1], state[0])
@@ -60,20 +65,21 @@ def _train(
 
 
 @jit_for(1e4, static_argnums=[4])
-def _quantities(posterior: Any, start: Start, truth: dict[str, Array], key: Array, ranks: tuple) -> dict[str, Array]:
+def _quantities(
+    q: Any, approximation: Approximation, truth: dict[str, Array], key: Array, ranks: tuple
+) -> dict[str, Array]:
     """Each latent site and the log likelihood: first at the truth, and then at each draw."""
-    chain, before_path = posterior.chain, conditioner(posterior, start)
+    ssm, sample = q.ssm, sampler(q, approximation)
 
     def of(inputs: dict[str, Any]) -> dict[str, Array]:
-        total = sum(x.sum() for x in log_likelihoods(chain.program, inputs, dict(ranks)).values())
-        return chain.program.run(inputs, lambda out: {n: out.values[n] for n in truth}) | {"log_likelihood": total}
+        total = sum(x.sum() for x in log_likelihoods(ssm.program, inputs, dict(ranks)).values())
+        return ssm.program.run(inputs, lambda out: {n: out.values[n] for n in truth}) | {"log_likelihood": total}
 
-    def draw(key: Array) -> dict[str, Array]:
-        shared, given = before_path(noise := standard_noise(posterior, key))
-        globals_ = posterior.target_with(shared.vector, None, given.coefficients).globals_
-        return of(chain.continued_inputs(globals_, path_given(posterior, shared, given, noise.path)[0], key))
+    def of_draw(key: Array) -> dict[str, Array]:
+        draw = sample(standard_noise(q, key))
+        return of(ssm.continued_inputs(draw.target(q).globals_, path_of(q, draw).path, key))
 
-    draws = map_in_chunks(draw, jax.random.split(key, _DRAWS), posterior.chunk(_DRAWS))
+    draws = map_in_chunks(of_draw, jax.random.split(key, _DRAWS), q.chunk(_DRAWS))
     at_truth = of(truth | {KEY: jnp.zeros(2, jnp.uint32)})
     return jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), at_truth, draws)
 
@@ -87,15 +93,13 @@ def _rank(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 
 def _fit(guide: AutoVKF, data: DataSet, key: Array, optimiser: Any, num_steps: int) -> Posterior:
-    given = dict.fromkeys(param_names(data.reading, guide.encoder, guide.prefix))
-    starting = starting_params(data, given, guide.encoder, guide.prefix)
-    posterior = posterior_from(data, {name: x for name, (x, _) in starting.items()}, guide.encoder, guide.prefix)
-    if not num_steps:
-        return posterior
-    transforms = {name: biject_to(more.get("constraint", constraints.real)) for name, (_, more) in starting.items()}
-    steps = {name: transforms[name].inv(value) for name, (value, _) in starting.items()}
-    learned = learned_from(data.reading, guide.encoder, guide.prefix)
-    return _train(posterior, data.checked_start(posterior), (steps, transforms), key, learned, optimiser, num_steps)
+    names, cache = ParamNames(guide.encoder, guide.prefix), Cache[Approximation](1)
+    weights, _, approximation = initialise(data, dict.fromkeys(names.required(data.parsed)), names, cache)
+    q = from_params(data, {name: weight.value for name, weight in weights.items()}, names)
+    if num_steps:
+        whitenings = {name: x.whitening or scaled(x.value, 1.0).whitening for name, x in weights.items()}
+        q = _train(q, approximation, names.learned(data.parsed, whitenings), key, optimiser, num_steps)
+    return Posterior(data, q, cache)
 
 
 def calibrate(
@@ -126,15 +130,16 @@ def calibrate(
     import xarray
 
     require_model_args(model_args)
-    arguments = Arguments(tuple(model_args), dict(model_kwargs or {}))
+    arguments = Arguments.of(model_args, model_kwargs)
 
     def read(model: Callable) -> DataSet:
-        return DataSets(model, guide.init_loc_fn, guide.data_sets.local_sites).resolve(arguments)
+        parser = dataclasses.replace(guide.parser, model=model)
+        return parser.parse(parser.trace(arguments), Hints())
 
-    traced = guide.data_sets.trace(arguments)
+    traced = guide.parser.trace(arguments)
     if not (sites := data_sites(traced)):
         raise ModelError("`calibrate` needs to know what is observed. Pass observations of the right shape.")
-    if params := traced.survey.named("param"):
+    if params := traced.metadata.named("param"):
         raise ModelError(f"`calibrate` draws the truth from the prior, and params {params} have none. Sample them.")
     if isinstance(guide.encoder, ObservationLSTM):
         raise ModelError("`calibrate` cannot put simulated data into an encoder's features. Use the default encoder.")
@@ -147,10 +152,12 @@ def calibrate(
         try:
             data = read(handlers.condition(guide.model, observations))
             posterior = _fit(guide, data, training_key, optimiser, num_steps)
-            found = _quantities(posterior, data.checked_start(posterior), truth, draw_key, tuple(sites.items()))
-            require_numbers(count_nans(found := jax.device_get(found)))
+            found = _quantities(posterior.q, posterior.approximation(), truth, draw_key, tuple(sites.items()))
+            found = jax.device_get(found)
+            require_numbers(count_nans(found))
         except (InferenceError, ModelError) as error:
-            if len(refusals := [*refusals, error]) > _MOST_REFUSED * num_simulations:
+            refusals.append(error)
+            if len(refusals) > _MOST_REFUSED * num_simulations:
                 raise InferenceError(
                     f"Most draws from the prior give data that the guide refuses. Tighten it. The last: {error}"
                 ) from error

@@ -7,29 +7,17 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.diagnostics.coverage import measure_coverage
+from numpyro_vkf.approximation.gaussian import Approximation
+from numpyro_vkf.diagnostics.fit import Fit, find_fit
+from numpyro_vkf.diagnostics.modes import wrong_modes
+from numpyro_vkf.diagnostics.pit import measure_coverage, pit_values
 from numpyro_vkf.diagnostics.report import Report
-from numpyro_vkf.diagnostics.subject import Subject, find_subject
-from numpyro_vkf.diagnostics.weighing import Evenness, weigh, which_series
+from numpyro_vkf.diagnostics.weights import PSIS, weigh, which_series
 from numpyro_vkf.errors import InferenceError, NotConvergedError, SeveralModesError
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.inference.start import Start
-from numpyro_vkf.monte_carlo.predictions import prediction_ranks
-from numpyro_vkf.monte_carlo.rivals import series_in_wrong_mode
-from numpyro_vkf.params import Params
+from numpyro_vkf.variational.params import Params
 
 Row = tuple[str, str, bool]
-
-
-def wrong_modes(subject: Subject, start: Start, key: Array) -> list[str]:
-    problems = [missed] if (missed := subject.missed_mode()) else []
-    if (beaten := series_in_wrong_mode(subject.posterior, start, key)).size:
-        problems.append(
-            f"At plausible values of the globals, the path of {which_series(beaten, subject.posterior.chain.shape[1])} "
-            "has a better mode than the one that the guide follows. Tighten the priors on the initial state and on "
-            "the noise scales, or use NUTS or a particle method."
-        )
-    return problems
 
 
 def _search_row(has_converged: bool, have_agreed: bool) -> Row:
@@ -37,28 +25,28 @@ def _search_row(has_converged: bool, have_agreed: bool) -> Row:
     return "Mode search", found, has_converged and have_agreed
 
 
-def _weights_row(what: str, evenness: Evenness, count: int, is_fine: bool) -> Row:
-    k, effective, shift = evenness.pareto_k.max(), evenness.effective_draws.min(), evenness.shift.max()
+def _weights_row(what: str, psis: PSIS, count: int, is_fine: bool) -> Row:
+    k, effective, shift = psis.pareto_k.max(), psis.effective_draws.min(), psis.shift.max()
     found = f"Pareto k {k:.2f}, {effective:.0f} of {count} effective, means move {shift:.2f} sd"
-    return what, found if evenness.pareto_k.any() else "constant", is_fine
+    return what, found if psis.pareto_k.any() else "constant", is_fine
 
 
-def _predictions(subject: Subject, start: Start, key: Array) -> tuple[dict, list[Row], list[str], np.ndarray]:
+def _predictions(fit: Fit, approximation: Approximation, key: Array) -> tuple[dict, list[Row], list[str], np.ndarray]:
     """The ranks by site, the table's rows, the problems, and which series have one."""
-    chain, rows, problems = subject.posterior.chain, [], []
-    is_off = np.zeros(chain.shape[1], bool)
+    ssm, rows, problems = fit.q.ssm, [], []
+    is_off = np.zeros(ssm.shape[1], bool)
     try:
-        ranks = jax.device_get(prediction_ranks(subject.posterior, start, key))
+        ranks = jax.device_get(pit_values(fit.q, approximation, key))
     except NotImplementedError:
         return {}, [("One-step predictions", "not made: a distribution has no sampler", True)], [], is_off
     for name in (name for name in ranks if np.isfinite(ranks[name]).any()):
-        shares, is_site_off, is_series_off = measure_coverage(chain, name, ranks[name])
+        shares, is_site_off, is_series_off = measure_coverage(ssm, name, ranks[name])
         found, is_off = ", ".join(f"{share:.0%} {event}" for event, share in shares.items()), is_off | is_series_off
         rows.append((f"Predictions of '{name}'", found, not (is_site_off or is_series_off.any())))
         if not rows[-1][2]:
             where = "" if is_site_off else f" for {which_series(np.flatnonzero(is_series_off), len(is_off))}"
             remedy = "If the weights are fine, the model does not suit the data: revise it."
-            if subject.keeps_globals:
+            if fit.keeps_globals:
                 remedy = "These data may be unlike those that the globals were trained on: train on data like them."
             problems.append(f"One-step predictions of '{name}' are miscalibrated{where}. {remedy}")
     return ranks, rows, problems, is_off
@@ -91,37 +79,39 @@ def check(
 
     if num_draws < 200:
         raise ValueError(f"Pareto k needs 200 draws or more, not {num_draws}.")
-    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_draws, keeps_draws=False)
+    fit = find_fit(guide, params, model_args, model_kwargs, new_data, num_draws, keeps_draws=False)
     try:
-        start = subject.checked_start()
+        approximation = fit.approximation()
     except InferenceError as error:
         search = not isinstance(error, NotConvergedError), not isinstance(error, SeveralModesError)
         rows = [_search_row(*search), *[("The path's posterior", "refused", False)] * all(search)]
-        return Report([str(error)], subject.keeps_globals, *search, rows=rows)
+        return Report([str(error)], fit.keeps_globals, *search, rows=rows)
 
     mode_key, weight_key, prediction_key = jax.random.split(rng_key, 3)
-    modes = wrong_modes(subject, start, mode_key)
-    weighing, _ = weigh(subject, start, weight_key, num_draws)
-    ranks, prediction_rows, miscalibrated, is_miscalibrated = _predictions(subject, start, prediction_key)
+    modes = wrong_modes(fit, approximation, mode_key)
+    diagnostics, _ = weigh(fit, approximation, weight_key, num_draws)
+    ranks, prediction_rows, miscalibrated, is_miscalibrated = _predictions(fit, approximation, prediction_key)
 
-    series, rows = weighing.series, [_search_row(True, not modes)]
+    series, rows = diagnostics.series, [_search_row(True, not modes)]
     is_poor, parts = series.is_uneven | series.is_shifted, [series]
-    if weighing.globals_ is not None:
-        parts.append(weighing.globals_)
-        rows.append(_weights_row("Weights of the globals", weighing.globals_, num_draws, not weighing.globals_problem))
+    if diagnostics.globals_ is not None:
+        parts.append(diagnostics.globals_)
+        rows.append(
+            _weights_row("Weights of the globals", diagnostics.globals_, num_draws, not diagnostics.globals_problem)
+        )
     what = "Weights of the path" if len(is_poor) == 1 else f"Weights, worst of {len(is_poor)} series"
     gap = float(sum(part.gap.sum() for part in parts))
     rows.append(_weights_row(what, series, num_draws, not is_poor.any()))
-    rows.append(("ELBO", f"{weighing.elbo:.2f}, which is {gap:.2f} below the estimated log evidence", True))
+    rows.append(("ELBO", f"{diagnostics.elbo:.2f}, which is {gap:.2f} below the estimated log evidence", True))
     columns = dict(zip(["pareto_k", "effective_draws", "elbo_gap", "mean_shift"], series))
     return Report(
-        problems=modes + weighing.problems + miscalibrated,
-        is_new_data=subject.keeps_globals,
+        problems=modes + diagnostics.problems + miscalibrated,
+        is_new_data=fit.keeps_globals,
         search_converged=True,
         starts_agreed=not modes,
         pareto_k=float(max(part.pareto_k.max() for part in parts)),
         effective_draws=float(min(part.effective_draws.min() for part in parts)),
-        elbo=weighing.elbo,
+        elbo=diagnostics.elbo,
         elbo_gap=gap,
         series=pandas.DataFrame(columns | {"ok": ~(is_poor | is_miscalibrated)}).rename_axis("series"),
         prediction_ranks=ranks,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from numpyro_vkf.diagnostics.fits import Marginal, marginal_of, site_names
+from numpyro_vkf.diagnostics.marginals import Marginal, marginal_of, site_names
 
 _COVERED = 0.9
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from numpyro_vkf.reading.model import Reading
+from numpyro_vkf.frontend.parsing import ParsedModel
 
 
 class Labels(NamedTuple):
@@ -13,37 +13,37 @@ class Labels(NamedTuple):
     coords: Mapping[Any, Any]
 
 
-def _dimension_names(reading: Reading, name: str) -> list[str]:
+def _dimension_names(parsed: ParsedModel, name: str) -> list[str]:
     """The plates' own names, "time", and ArviZ's default for the other axes."""
-    layout, site, shapes = reading.layout, reading.survey.sites[name], reading.chain.program.graph.output_shapes.values
+    layout, site, shapes = parsed.layout, parsed.metadata.sites[name], parsed.ssm.program.shapes.values
     shape = shapes[name].shape
     names = {
-        axis: plate for plate, axis in site.plates.items() if axis >= 0 and shape[axis] == reading.survey.plates[plate]
+        axis: plate for plate, axis in site.plates.items() if axis >= 0 and shape[axis] == parsed.metadata.plates[plate]
     }
-    axes = layout.axes.get(name) or layout.value_axes.get(name)
-    if axes is None and (term := reading.chain.terms.get(name)) and site.kind == "observed":
+    axes = layout.axes.get(name) or parsed.placement.value_axes.get(name)
+    if axes is None and (term := parsed.ssm.terms.get(name)) and site.kind == "observed":
         elements = term.family.shape
-        axes = layout.term_axes[name] if shape[: len(elements)] == elements else None
+        axes = parsed.placement.term_axes[name] if shape[: len(elements)] == elements else None
     twin = name.removesuffix("_unobserved") + "_observed"  # from `obs_mask`
     if axes is None and twin in shapes and shapes[twin].shape == shape:
-        return [dim.replace(twin, name) for dim in _dimension_names(reading, twin)]
+        return [dim.replace(twin, name) for dim in _dimension_names(parsed, twin)]
     if axes is not None:
         names |= dict(zip(axes.series, layout.series_plates))
     if (time := site.time_axis if axes is None else axes.time) is not None:
-        names[time] = "time" if shape[time] == len(reading.observed_rows) else f"{name}_time"
+        names[time] = "time" if shape[time] == len(parsed.observed_times) else f"{name}_time"
     return [names.get(axis, f"{name}_dim_{axis}") for axis in range(len(shape))]
 
 
-def find_labels(reading: Reading, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any]) -> Labels:
+def find_labels(parsed: ParsedModel, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any]) -> Labels:
     """With the user's own `dims` and `coords`, which are checked before any time goes into draws."""
-    values = reading.chain.program.graph.output_shapes.values
+    values = parsed.ssm.program.shapes.values
     shapes = {
-        name: values[name].shape for name in reading.survey.sites if isinstance(values[name], jax.ShapeDtypeStruct)
+        name: values[name].shape for name in parsed.metadata.sites if isinstance(values[name], jax.ShapeDtypeStruct)
     }
     for name, given in dims.items():
         if name not in shapes or isinstance(given, str) or len(given) != len(shapes[name]):
             raise ValueError(f"`dims` needs a list with a name for each axis of '{name}'. The sites are {shapes}.")
-    names = {name: list(dims[name]) if name in dims else _dimension_names(reading, name) for name in shapes}
+    names = {name: list(dims[name]) if name in dims else _dimension_names(parsed, name) for name in shapes}
     sizes = {dim: size for name in names for dim, size in zip(names[name], shapes[name])}
     for dim, labels in coords.items():
         if sizes.get(dim) != len(labels):

@@ -1,20 +1,18 @@
 """`refine`: exact draws, by MCMC in the guide's coordinates."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from jax import Array
 
-from numpyro_vkf.diagnostics.checking import wrong_modes
+from numpyro_vkf.diagnostics.fit import find_fit
 from numpyro_vkf.diagnostics.labels import find_labels
-from numpyro_vkf.diagnostics.subject import find_subject
+from numpyro_vkf.diagnostics.mcmc import run_chains
+from numpyro_vkf.diagnostics.modes import wrong_modes
 from numpyro_vkf.diagnostics.trees import build_tree, describer
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.monte_carlo.refinement import run_chains
-from numpyro_vkf.params import Params
-from numpyro_vkf.progress import with_progress
+from numpyro_vkf.variational.params import Params
 
 
 def refine(
@@ -47,23 +45,15 @@ def refine(
     """
     if num_chains < 4 or num_draws < 100:
         raise ValueError(f"To tell that they mix takes 4 chains of 100 draws or more, not {num_chains} of {num_draws}.")
-    subject = find_subject(guide, params, model_args, model_kwargs, new_data, num_chains * num_draws, keeps_draws=True)
-    labels = find_labels(subject.data.reading, dims or {}, coords or {})
-    start = subject.checked_start()
-    if problems := wrong_modes(subject, start, rng_key):
+    fit = find_fit(guide, params, model_args, model_kwargs, new_data, num_chains * num_draws, keeps_draws=True)
+    labels = find_labels(fit.data.parsed, dims or {}, coords or {})
+    approximation = fit.approximation()
+    if problems := wrong_modes(fit, approximation, rng_key):
         raise InferenceError(" ".join(problems))
-    groups, mixing = run_chains(
-        subject.posterior,
-        start,
-        rng_key,
-        (num_chains, num_draws),
-        subject.keeps_globals,
-        describer(subject),
-        partial(with_progress, unit=" batches of draws"),
-    )
+    groups, mixing = run_chains(fit, approximation, rng_key, num_chains, num_draws, describer(fit))
     attrs = {
-        "draws": "MCMC" + ", given globals from their training posterior" * subject.keeps_globals,
+        "draws": "MCMC" + ", given globals from their training posterior" * fit.keeps_globals,
         "largest_r_hat": mixing.r_hat,
         "fewest_effective_draws": mixing.effective_draws,
     }
-    return build_tree(subject, groups, {}, labels, attrs)
+    return build_tree(fit, groups, {}, labels, attrs)

@@ -7,45 +7,46 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.compiling import jit_for
+from numpyro_vkf.diagnostics.fit import Fit
+from numpyro_vkf.diagnostics.importance import Latents
 from numpyro_vkf.diagnostics.labels import Labels
-from numpyro_vkf.diagnostics.subject import Subject
-from numpyro_vkf.inference.sampling import count_nans, map_in_chunks, require_numbers
-from numpyro_vkf.monte_carlo.importance import Latents
-from numpyro_vkf.reading.program import Program
-from numpyro_vkf.reading.simulation import data_sites, log_likelihoods, replicator
+from numpyro_vkf.frontend.simulation import data_sites, log_likelihoods, replicator
+from numpyro_vkf.program.program import Program
+from numpyro_vkf.runtime.compiling import jit_for
+from numpyro_vkf.variational.sampling import count_nans, map_in_chunks, require_numbers
 
 Groups = dict[str, dict[str, Any]]
 _SAMPLE_DIMS = ["chain", "draw"]
 
 
 @jit_for(30, static_argnums=[4])
-def _groups(posterior: Any, replicate: Program | None, latents: Latents, key: Array, ranks: tuple) -> Groups:
+def _groups(q: Any, replicate: Program | None, latents: Latents, key: Array, ranks: tuple) -> Groups:
     def one(latents_and_key: tuple[Latents, Array]) -> Groups:
-        (vector, coefficients, path), key = latents_and_key
-        chain, globals_ = posterior.chain, posterior.target_with(vector, None, coefficients).globals_
-        values, inputs = chain.draw(globals_, path, key).values, chain.continued_inputs(globals_, path, key)
+        drawn, key = latents_and_key
+        ssm, globals_ = q.ssm, drawn.globals_(q)
+        values = ssm.site_values(globals_, drawn.path, key).values
+        inputs = ssm.continued_inputs(globals_, drawn.path, key)
         return {
             "posterior": {name: value for name, value in values.items() if isinstance(value, Array)},
-            "log_likelihood": log_likelihoods(chain.program, inputs, dict(ranks)),
+            "log_likelihood": log_likelihoods(ssm.program, inputs, dict(ranks)),
             "posterior_predictive": {} if replicate is None else replicate.run(inputs, lambda drawn: drawn),
         }
 
     sample_shape = latents.path.shape[:-3]
     count = int(np.prod(sample_shape))
     flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(sample_shape) :]), latents)
-    groups = map_in_chunks(one, (flat, jax.random.split(jax.random.fold_in(key, 2**20), count)), posterior.chunk(count))
+    groups = map_in_chunks(one, (flat, jax.random.split(jax.random.fold_in(key, 2**20), count)), q.chunk(count))
     return jax.tree.map(lambda x: x.reshape(*sample_shape, *x.shape[1:]), groups)
 
 
-def describer(subject: Subject) -> Callable[[Latents, Array], Groups]:
+def describer(fit: Fit) -> Callable[[Latents, Array], Groups]:
     """From unconstrained draws to the groups that have a value for each."""
     try:
-        replicate = replicator(subject.data.traced)
+        replicate = replicator(fit.data.traced)
     except NotImplementedError:  # a distribution of the user's own, with no sampler
         replicate = None
-    ranks = tuple(data_sites(subject.data.traced).items())
-    return lambda latents, key: _groups(subject.posterior, replicate, latents, key, ranks)
+    ranks = tuple(data_sites(fit.data.traced).items())
+    return lambda latents, key: _groups(fit.q, replicate, latents, key, ranks)
 
 
 def _without_masked(group: Any, masks: Mapping[str, Any]) -> Any:
@@ -77,13 +78,13 @@ def as_tree(datasets: Mapping[str, Any]) -> Any:
 
 
 def build_tree(
-    subject: Subject, groups: Groups, statistics: Mapping[str, np.ndarray], labels: Labels, attrs: Mapping[str, Any]
+    fit: Fit, groups: Groups, statistics: Mapping[str, np.ndarray], labels: Labels, attrs: Mapping[str, Any]
 ) -> Any:
     """`groups` and `statistics` are (chain, draw, ...). A statistic has nothing more, or the series."""
     import xarray
 
-    reading = subject.data.reading
-    require_numbers(count_nans({name: groups["posterior"][name] for name in reading.roles}, len(_SAMPLE_DIMS)))
+    parsed = fit.data.parsed
+    require_numbers(count_nans({name: groups["posterior"][name] for name in parsed.roles}, len(_SAMPLE_DIMS)))
 
     def dataset(variables: Mapping[str, tuple[list[str], Any]]) -> Any:
         data = xarray.Dataset(variables, attrs={"inference_library": "numpyro_vkf", **attrs})
@@ -94,7 +95,7 @@ def build_tree(
         return dataset({name: (dims[: arrays[name].ndim], arrays[name]) for name, dims in names.items()})
 
     datasets = {name: of_sites(arrays, _SAMPLE_DIMS) for name, arrays in groups.items()}
-    observed = datasets["observed_data"] = of_sites(reading.observations(), [])
+    observed = datasets["observed_data"] = of_sites(fit.data.observations(), [])
     pointwise = datasets["log_likelihood"]
     masks = {
         name: observed[name].notnull().any(set(observed[name].dims) - set(x.dims)) for name, x in pointwise.items()
@@ -103,6 +104,6 @@ def build_tree(
         datasets["predictions"] = datasets["posterior_predictive"]
         for name in ("observed_data", "posterior_predictive", "log_likelihood"):
             datasets[name] = _without_masked(datasets[name], masks)
-    by_series = [*_SAMPLE_DIMS, *reading.layout.series_plates]
+    by_series = [*_SAMPLE_DIMS, *parsed.layout.series_plates]
     datasets["sample_stats"] = dataset({name: (by_series[: x.ndim], x) for name, x in statistics.items()})
     return as_tree(datasets)

@@ -1,9 +1,12 @@
 """The file format: an npz of numbered arrays, and a JSON header that says how they nest."""
 
+import io
 import json
 import os
+import shutil
 import uuid
 import zipfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,9 +17,12 @@ import numpy as np
 
 from numpyro_vkf.errors import StorageError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION, _OLDEST_VERSION = 4, 3
 
 PathLike = str | os.PathLike[str]
+
+# What zipfile and NumPy raise for damaged bytes. A flipped flag can ask for a password, or for another compression.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, TypeError, OSError, RuntimeError)
 
 
 def encode(tree: Any, encode_leaf: Callable[[Any], Any]) -> Any:
@@ -42,40 +48,54 @@ def decode(encoded: Any, decode_leaf: Callable[[Any], Any]) -> Any:
 
 
 def write(path: PathLike, kind: str, tree: Any, notes: dict[str, Any]) -> None:
-    """`path` holds either what it held before or the whole new file, whenever the process stops."""
+    """`path` holds either what it held before or the whole new file, whenever the process stops.
+
+    A symbolic link is followed, and a file that is replaced keeps its mode.
+    """
     arrays: dict[str, Any] = {}
 
     def store(leaf: Any) -> str:
-        arrays[name := f"array {len(arrays)}"] = np.asarray(leaf)
+        name = f"array {len(arrays)}"
+        arrays[name] = np.asarray(leaf)
         return name
 
     header = {"format_version": FORMAT_VERSION, "kind": kind, "tree": encode(tree, store), "notes": notes}
-    partial = Path(f"{os.fspath(path)}.{uuid.uuid4().hex}.partial")
+    target = Path(path).resolve()
+    partial = target.with_name(f"{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
+            if target.exists():  # before any data are written, which may be private
+                shutil.copymode(target, partial)
             np.savez(file, allow_pickle=False, header=json.dumps(header), **arrays)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def read(path: PathLike, kind: str) -> tuple[Any, dict[str, Any]]:
-    """The tree, and the notes with the file's `format_version`."""
+def read(path: PathLike, kind: str) -> tuple[Any, dict[str, Any], int]:
+    """The tree, the notes and the format version."""
     with open(path, "rb") as file:
         try:
-            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            header = json.loads(archive["header"].item())
+            archive = zipfile.ZipFile(file)
+
+            def array(name: str) -> np.ndarray:
+                # zipfile checks an entry's CRC only at its end, which `np.load` need not reach.
+                return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+
+            header = json.loads(array("header").item())
             version = header["format_version"]
-            tree = decode(header["tree"], archive.__getitem__) if version <= FORMAT_VERSION else None
-        except (zipfile.BadZipFile, EOFError, KeyError, ValueError, OSError) as error:
+            is_known = _OLDEST_VERSION <= version <= FORMAT_VERSION
+            tree = decode(header["tree"], array) if is_known else None
+        except _DAMAGE as error:
             raise StorageError(
                 f"{path} is truncated, damaged, or not a file that numpyro_vkf saved ({error}). Copy or save it again."
             ) from error
-    if version > FORMAT_VERSION:
+    if not is_known:
         raise StorageError(
-            f"{path} has format version {version}, and this numpyro_vkf reads up to {FORMAT_VERSION}. Upgrade it."
+            f"{path} has format version {version}, and this numpyro_vkf reads {_OLDEST_VERSION} to {FORMAT_VERSION}. "
+            + ("Upgrade it." if version > FORMAT_VERSION else "No release wrote that format: train and save again.")
         )
     if header["kind"] != kind:
         raise StorageError(
@@ -83,4 +103,4 @@ def read(path: PathLike, kind: str) -> tuple[Any, dict[str, Any]]:
         )
     if any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(tree)) and jnp.result_type(float) != np.float64:
         raise StorageError(f"{path} was saved in float64. Call `numpyro.enable_x64()` before loading it.")
-    return jax.tree.map(jnp.asarray, tree), header["notes"] | {"format_version": version}
+    return jax.tree.map(jnp.asarray, tree), header["notes"], version

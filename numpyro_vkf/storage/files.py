@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from numpyro_vkf.errors import ModelError, StorageError
-from numpyro_vkf.filtering.bank import Bank, Beliefs
-from numpyro_vkf.filtering.results import Filtered, FilterState
-from numpyro_vkf.guide import AutoVKF
-from numpyro_vkf.params import mark_name, posterior_from, support_name
-from numpyro_vkf.slips import require_params
-from numpyro_vkf.storage import archive, identity
+from numpyro_vkf.guide import AutoVKF, with_params
+from numpyro_vkf.online.gaussian_sum import Components, Predictions
+from numpyro_vkf.online.results import Filtered, FilterState
+from numpyro_vkf.storage import archive
 from numpyro_vkf.storage.archive import PathLike
+from numpyro_vkf.storage.fingerprint import Fingerprint, fingerprint, first_difference, outline
+from numpyro_vkf.variational.params import require_finite, require_suitable
+
+# The names that a file gives to the fields of a `FilterState`'s two parts.
+_COMPONENTS, _PREDICTIONS = ("globals_", "coefficients", "log_weights"), ("pair", "remainder", "root", "memory")
 
 
 def _settings(guide: AutoVKF) -> dict[str, Any]:
@@ -23,7 +26,7 @@ def _settings(guide: AutoVKF) -> dict[str, Any]:
         "encoder": type(guide.encoder).__name__,
         "hidden_size": getattr(guide.encoder, "hidden_size", None),
         "prefix": guide.prefix,
-        "local_sites": sorted(guide.data_sets.local_sites),
+        "local_sites": sorted(guide.parser.local_sites),
     }
 
 
@@ -31,54 +34,48 @@ def _name(guide: AutoVKF) -> str:
     return getattr(guide.model, "__name__", type(guide.model).__name__)
 
 
-def _fingerprint(guide: AutoVKF, outlined: Any, params: dict[str, Any]) -> identity.Fingerprint:
-    return identity.fingerprint(guide.model, getattr(guide.encoder, "features", None), outlined, params)
+def _fingerprint(guide: AutoVKF, outlined: Any, params: dict[str, Any]) -> Fingerprint:
+    return fingerprint(guide.model, getattr(guide.encoder, "features", None), outlined, params)
 
 
 def _describe(guide: AutoVKF, params: dict[str, Any]) -> dict[str, Any]:
-    if (data := guide.data_sets.known) is None and not guide.data_sets.loaded:
-        raise ModelError("This guide has seen no data. Save the guide that SVI trained, or one that `load` was given.")
-    if data is not None:
-        posterior_from(data, params, guide.encoder, guide.prefix)  # raises for params that are missing or NaN
-    if data is None or (guide.data_sets.loaded and guide.data_sets.training is None):
-        return guide.data_sets.loaded | {"sites": _refreshed(guide, params)}
-    notes = {"settings": _settings(guide), "model": _name(guide), "roles": guide.roles}
-    notes["coefficients"] = data.reading.layout.coefficients
+    settings, prototype, loaded = _settings(guide), guide.prototype, guide.loaded
+    require_finite(params)
+    if prototype is None:
+        if not loaded:
+            raise ModelError(
+                "This guide has seen no data. Save the guide that SVI trained, or one that `load` was given."
+            )
+        return loaded | {"sites": loaded["arguments"] and _fingerprint(guide, loaded["arguments"], params)}
+    trained = with_params(guide, params)
+    require_suitable(params, trained.names, prototype.param_names, prototype.roles)
+    notes = {"settings": settings, "model": _name(guide), "roles": guide.roles}
+    notes["linear_params"] = trained.hints.linear_params
     try:
-        outlined = identity.outline(*data.arguments)
+        outlined = outline(*prototype.arguments)
         return notes | {"arguments": outlined, "sites": _fingerprint(guide, outlined, params)}
     except Exception:  # the model needs more of its arguments than their shapes, such as dates: go by its name
         return notes | {"arguments": None, "sites": None}
 
 
-def _refreshed(guide: AutoVKF, params: dict[str, Any]) -> identity.Fingerprint | None:
-    outlined = guide.data_sets.loaded["arguments"]
-    return outlined and _fingerprint(guide, outlined, params)
-
-
-def _migrated(params: dict[str, Any], notes: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """`params` in the current format. Takes from `notes` what no longer belongs there."""
-    version = notes.pop("format_version")
-    if version < 2 and (loc := params.get(f"{prefix}_loc")) is not None:
-        # The globals had no coupling, and did not say which data they were trained on.
-        params |= {f"{prefix}_coupling": jnp.zeros((2, len(loc), len(loc))), mark_name(prefix): jnp.zeros(6)}
-    if version < 3:
-        params |= {support_name(prefix, site): jnp.asarray(x, float) for site, x in notes.pop("supports").items()}
-    return params
+def _from_format_3(notes: dict[str, Any]) -> dict[str, Any]:
+    """Its guide found the linear per-series parameters numerically, so it may have some that the analysis cannot."""
+    nonlinear = notes.pop("coefficients")
+    linear = [name for name, role in notes["roles"].items() if role == "series" and name not in nonlinear]
+    return notes | {"linear_params": linear}
 
 
 def save(path: PathLike, guide: AutoVKF, params: Mapping[str, Any]) -> None:
     """Write `params` to one npz file, atomically, with what `load` needs to know the guide again.
 
-    The file holds no pickle, and of the training data only the shapes of arrays and the values of plain numbers
-    and strings.
+    The file holds no pickle, and of the training data only a hash, the shapes of arrays, and the values of plain
+    numbers and strings.
 
     Example::
 
         save("guide.npz", guide, params)
     """
-    require_params(params)
-    params = jax.tree.map(jnp.asarray, dict(params))
+    params = jax.tree.map(jnp.asarray, dict(with_params(guide, params).params))
     archive.write(path, "guide", params, _describe(guide, params))
 
 
@@ -91,7 +88,7 @@ def load(path: PathLike, guide: AutoVKF) -> dict[str, Any]:
         params = load("guide.npz", guide)
         now = guide.filter(params, x_new, y_new)
     """
-    params, notes = archive.read(path, "guide")
+    params, notes, version = archive.read(path, "guide")
     for name, value in _settings(guide).items():
         if notes["settings"][name] != value:
             raise StorageError(
@@ -102,7 +99,7 @@ def load(path: PathLike, guide: AutoVKF) -> dict[str, Any]:
         difference = None if notes["model"] == _name(guide) else f"this one is named '{_name(guide)}'"
     else:
         try:
-            difference = identity.first_difference(notes["sites"], _fingerprint(guide, notes["arguments"], params))
+            difference = first_difference(notes["sites"], _fingerprint(guide, notes["arguments"], params))
         except Exception as error:  # whatever the model raises, the saved one did not
             difference = f"this one fails on arguments like those it was trained on ({type(error).__name__}: {error})"
     if difference:
@@ -110,8 +107,7 @@ def load(path: PathLike, guide: AutoVKF) -> dict[str, Any]:
             f"{path} was saved for another model or encoder ('{notes['model']}'): {difference}. Load it into a guide "
             "for the model that it was trained on, or train again."
         )
-    params = _migrated(params, notes, guide.prefix)
-    guide.data_sets.loaded = notes
+    guide.loaded = _from_format_3(notes) if version == 3 else notes
     return params
 
 
@@ -122,8 +118,9 @@ def save_filtered(path: PathLike, now: Filtered) -> None:
 
         save_filtered("now.npz", now)
     """
-    state = now.state._asdict() | {"bank": now.state.bank._asdict(), "beliefs": now.state.beliefs._asdict()}
-    archive.write(path, "Filtered", now._asdict() | {"state": state}, {})
+    components, predictions, steps, signature = now.state
+    parts = {"bank": dict(zip(_COMPONENTS, components)), "beliefs": dict(zip(_PREDICTIONS, predictions))}
+    archive.write(path, "Filtered", now._asdict() | {"state": parts | {"steps": steps, "signature": signature}}, {})
 
 
 def load_filtered(path: PathLike) -> Filtered:
@@ -133,7 +130,7 @@ def load_filtered(path: PathLike) -> Filtered:
 
         now = guide.update(params, load_filtered("now.npz"), x_next, y_next)
     """
-    fields, _ = archive.read(path, "Filtered")
+    fields = archive.read(path, "Filtered")[0]
     state = fields.pop("state")
-    state |= {"bank": Bank(**state["bank"]), "beliefs": Beliefs(**state["beliefs"])}
-    return Filtered(**fields, state=FilterState(**state))
+    parts = Components(*map(state["bank"].get, _COMPONENTS)), Predictions(*map(state["beliefs"].get, _PREDICTIONS))
+    return Filtered(**fields, state=FilterState(*parts, state["steps"], state["signature"]))

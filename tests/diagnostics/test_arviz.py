@@ -46,6 +46,7 @@ def run_arviz(tree, other, tmp_path):
     return az.loo(tree, pointwise=True)
 
 
+@pytest.mark.small
 def test_axes_are_named_by_what_they_are_and_gaps_are_left_out(tmp_path):
     seen, dates = jnp.eye(6) == 0, pd.date_range("2020-01-01", periods=6, name="date")
     guide, params = fit(model, y := np.where(seen, noisy_walk((6, 6)), np.nan), seen)
@@ -75,6 +76,7 @@ def test_axes_are_named_by_what_they_are_and_gaps_are_left_out(tmp_path):
         to_arviz(guide, KEY, params, num_draws=10, dims={"effect": "w"})
 
 
+@pytest.mark.quick
 def test_weights_and_log_likelihood_are_the_models_own(tmp_path):
     guide, params = fitted_level()
     with warnings.catch_warnings():
@@ -88,6 +90,7 @@ def test_weights_and_log_likelihood_are_the_models_own(tmp_path):
     assert run_arviz(tree, other, tmp_path).pareto_k.dims == ("time",)
 
 
+@pytest.mark.small
 def test_scopes_vector_observations_and_obs_mask_with_no_globals():
     def model(y, counts, seen):
         def step(previous, inputs):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import arviz as az
 import jax
 import matplotlib.pyplot as plt
@@ -32,7 +34,7 @@ def test_ranks_are_uniform(model, y):
 def test_a_biased_guide_shows_and_simulations_share_compiled_code(monkeypatch):
     def biased(*args):
         posterior = fit(*args)
-        return jax.tree.map(lambda x: x + 1.0 if x is posterior.centre else x, posterior)
+        return replace(posterior, q=jax.tree.map(lambda x: x + 1.0 if x is posterior.q.centre else x, posterior.q))
 
     fit = calibration._fit
     monkeypatch.setattr(calibration, "_fit", biased)

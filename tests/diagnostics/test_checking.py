@@ -13,13 +13,15 @@ from scipy.special import ndtr
 
 from numpyro_vkf import AutoVKF, InferenceError, ObservationLSTM, check, refine
 from numpyro_vkf.errors import SeveralModesError
+from numpyro_vkf.posterior import Posterior
 from numpyro_vkf.reference import kalman_filter
 from tests.diagnostics.models import COUNTS, Y, exact_level, fitted_level, level, untrained_counts
-from tests.helpers import KEY, fit, noisy_walk, untrained
+from tests.helpers import KEY, fit, noisy_walk, posterior_of, untrained
 
 pytestmark = pytest.mark.xdist_group("diagnostics")
 
 
+@pytest.mark.quick
 def test_a_good_fit_passes_and_gives_the_evidence():
     guide, params = fitted_level()
     report = check(guide, KEY, params)
@@ -138,7 +140,7 @@ def test_a_wrong_mode_of_the_globals_fails_though_its_weights_are_even():
         refine(guide, KEY, wrong, model_args=(y,))
 
 
-def test_a_path_in_the_wrong_mode_fails_and_so_do_two_equal_modes():
+def test_a_path_in_the_wrong_mode_fails_and_so_do_two_equal_modes(monkeypatch):
     def model(y, centre):
         def step(previous, y):
             z = sample("z", dist.Normal(previous, 0.05))
@@ -150,10 +152,11 @@ def test_a_path_in_the_wrong_mode_fails_and_so_do_two_equal_modes():
     y, guide = 9 + noisy_walk(20, 0.3, 0.3), AutoVKF(model)
     params, centre = untrained(guide), np.array([2.0, -2.0, 1e-3])
     assert check(guide, KEY, params, model_args=(y, centre[0, ...]), num_draws=200).ok
-    key, start = guide.data_sets.known.searched
-    mirrored = start._replace(reference=start.reference._replace(path=-start.reference.path))
-    guide.data_sets.known.searched = key, mirrored  # as if the search had missed the heavier one
-    report = check(guide, KEY, params, model_args=(y, centre[0, ...]), num_draws=200)
+    found = posterior_of(guide, params, y, centre[0, ...]).approximation()
+    mirrored = found._replace(point=found.point._replace(path=-found.point.path))
+    with monkeypatch.context() as patch:  # as if the search had missed the heavier one
+        patch.setattr(Posterior, "approximation", lambda _: mirrored)
+        report = check(guide, KEY, params, model_args=(y, centre[0, ...]), num_draws=200)
     assert not report.starts_agreed and "better mode" in report.problems[0]
 
     report = check(guide, KEY, params, model_args=(y, centre[2, ...]), num_draws=200)

@@ -1,15 +1,14 @@
 import arviz as az
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import pytest
-from numpyro import plate, sample
 
-from numpyro_vkf import AutoVKF, InferenceError, compare, refine
-from numpyro_vkf.monte_carlo import refinement
-from tests.diagnostics.models import COUNTS, Y, counts, exact_level, fitted_level, untrained_counts
-from tests.helpers import KEY, fit, noisy_walk, nuts_moments, untrained
+from numpyro_vkf import InferenceError, compare, refine
+from numpyro_vkf.diagnostics import mcmc
+from tests import nuts
+from tests.diagnostics.models import Y, exact_level, fitted_level, untrained_counts
+from tests.helpers import KEY, unfitted
+from tests.nuts.cases import GIVEN_STEP_SD
 
 pytestmark = pytest.mark.xdist_group("diagnostics")
 
@@ -20,6 +19,7 @@ def assert_matches(tree, reference, sites, mean=0.07, sd=0.06):
         assert row["mean_error"] < mean and abs(row["sd_ratio"] - 1) < sd, row
 
 
+@pytest.mark.quick
 def test_globals_are_exact_even_from_a_guide_that_is_far_off():
     guide, params = fitted_level()
     off = params | {"auto_loc": params["auto_loc"] + 1.5, "auto_scale_tril": 0.4 * params["auto_scale_tril"]}
@@ -32,34 +32,31 @@ def test_globals_are_exact_even_from_a_guide_that_is_far_off():
 
 def test_sparse_counts_match_nuts():
     guide, params = untrained_counts()
-    reference = nuts_moments(counts, COUNTS, draws=10_000, target_accept_prob=0.9)
+    reference = nuts.load("counts").moments
     assert_matches(refine(guide, KEY, params, num_draws=2000), reference, ["step_sd", "start", "z"], 0.05, 0.04)
 
 
 def test_on_new_data_the_globals_keep_their_training_posterior():
     guide, params = untrained_counts()
-    tight, new = params | {"auto_scale_tril": 1e-3 * params["auto_scale_tril"]}, COUNTS[::-1] // 3
-    tree = refine(guide, KEY, tight, model_args=(new,))
+    _, new, exact = nuts.load("counts_given_their_step")
+    tight = params | {
+        "auto_loc": jnp.log(jnp.array([GIVEN_STEP_SD])),
+        "auto_scale_tril": 1e-3 * params["auto_scale_tril"],
+    }
+    tree = refine(guide, KEY, tight, model_args=new)
     assert float(np.log(tree["posterior"]["step_sd"]).std()) == pytest.approx(tight["auto_scale_tril"].item(), 0.05)
-    given = numpyro.handlers.condition(counts, {"step_sd": jnp.exp(params["auto_loc"][0])})
-    assert_matches(tree, nuts_moments(given, new, draws=10_000), ["start", "z"], 0.05, 0.03)
+    assert_matches(tree, exact, ["start", "z"], 0.05, 0.03)
 
 
 def test_per_series_scales_with_heavy_tails_match_nuts():
-    def model(y):
-        with plate("series", y.shape[1]):
-            scale = sample("scale", dist.HalfNormal(0.5))
-            walk = sample("walk", dist.GaussianRandomWalk(1.0, len(y)))
-        sample("y", dist.Laplace(numpyro.deterministic("z", scale * walk.T), 0.7), obs=y)
-
-    y, guide = noisy_walk((12, 3), 0.4, 0.9), AutoVKF(model)
-    tree = refine(guide, KEY, untrained(guide), model_args=(y,))
-    assert_matches(tree, nuts_moments(model, y, draws=10_000, target_accept_prob=0.9), ["scale", "z"])
+    model, args, exact = nuts.load("laplace_scales")
+    guide, params = unfitted(model)
+    assert_matches(refine(guide, KEY, params, model_args=args), exact, ["scale", "z"])
 
 
 def test_chains_that_do_not_mix_raise(monkeypatch):
-    guide, params = fit(fitted_level()[0].model, Y)
-    monkeypatch.setattr(refinement, "_retuned", lambda tuning, *_: tuning)
+    guide, params = fitted_level()
+    monkeypatch.setattr(mcmc, "_retuned", lambda tuning, *_: tuning)
     with pytest.raises(InferenceError, match="did not mix.*R-hat"):
         refine(
             guide,

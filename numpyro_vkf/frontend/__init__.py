@@ -1,0 +1,1 @@
+"""From a NumPyro model and its arguments to a `StateSpaceModel`."""

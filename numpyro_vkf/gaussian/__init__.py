@@ -1,1 +1,0 @@
-"""Linear algebra and Gaussian recursions in pure JAX. Nothing here knows about models."""

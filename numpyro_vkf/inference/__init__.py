@@ -1,1 +1,0 @@
-"""Posteriors for a `Chain`. Nothing here knows about NumPyro's handlers."""

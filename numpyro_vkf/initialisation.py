@@ -1,0 +1,87 @@
+"""The values that training starts from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import biject_to
+
+from numpyro_vkf.approximation.continuity import raise_for_jumps
+from numpyro_vkf.approximation.gaussian import Approximation, approximate
+from numpyro_vkf.approximation.laplace import laplace_approximation
+from numpyro_vkf.approximation.linearisation import Target
+from numpyro_vkf.approximation.validation import smoother_info
+from numpyro_vkf.errors import InferenceError
+from numpyro_vkf.frontend.data_hash import data_hash
+from numpyro_vkf.frontend.parser import DataSet
+from numpyro_vkf.posterior import Posterior
+from numpyro_vkf.runtime.cache import Cache
+from numpyro_vkf.variational.encoders.base import Scales
+from numpyro_vkf.variational.family import Learned
+from numpyro_vkf.variational.flow import GlobalPosterior, trainable
+from numpyro_vkf.variational.likelihood import observed_potentials
+from numpyro_vkf.variational.params import ParamNames, Params, support_marks, variational
+from numpyro_vkf.variational.whitening import Weight, constant
+
+
+class Initial(NamedTuple):
+    weights: dict[str, Weight]  # the guide's own params, by name
+    model_params: dict[str, Any]
+    approximation: Approximation  # at the initial globals
+
+
+@contextmanager
+def _naming_the_cause(data: DataSet) -> Iterator[None]:
+    """With constant data, or a model that jumps, the search for the globals fails far from the cause."""
+    try:
+        yield
+    except InferenceError as error:
+        for name, values in data.observations().items() if data.parsed.global_shapes else ():
+            seen = values[np.isfinite(values)]
+            if not data.traced.metadata.sites[name].is_discrete and seen.size > 1 and not np.ptp(seen):
+                raise InferenceError(
+                    f"The data for site '{name}' are constant: all equal {seen[0]:g}. The model then fits them "
+                    "exactly with no noise, and its scales have no proper posterior. Check the data; or fix the "
+                    "scales, or give them priors that keep away from zero, such as `LogNormal`."
+                ) from error
+        if data.ssm.thresholded:
+            target = Target(data.ssm, data.initial_globals)
+            raise_for_jumps(jax.device_get(smoother_info(target, *approximate(target), {}).jumps))
+        raise
+
+
+def initialise(data: DataSet, given: Params, names: ParamNames, cache: Cache[Approximation]) -> Initial:
+    """Each param's initial value. Those that are None in `given` come from a Laplace approximation, or are fresh."""
+    parsed, encoder, metadata = data.parsed, names.encoder, data.traced.metadata
+    model_params = {name: given[name] for name in metadata.named("param") if given[name] is not None}
+    flow = [given[name] for name in names.flow.values()] if parsed.global_shapes else []
+    is_fresh = any(value is None for value in flow)
+    globals_ = GlobalPosterior(*flow) if flow else None
+    with _naming_the_cause(data):
+        free = [name for name in metadata.named("param") if name not in model_params]
+        if free or is_fresh:
+            supports = {name: metadata.sites[name].options.get("constraint", constraints.real) for name in free}
+            sites, params = ({name: data.initial_inputs[name] for name in x} for x in (parsed.global_shapes, free))
+            transforms = {name: biject_to(support) for name, support in supports.items()}
+            mode = laplace_approximation(data.ssm, sites, params, transforms, model_params)
+            model_params |= mode.params
+            globals_ = GlobalPosterior.gaussian(mode.loc, mode.scale_tril) if is_fresh else globals_
+        q = variational(data, Learned(globals_, model_params, {}), encoder)
+        approximation = Posterior(data, q, cache).approximation()
+
+    scales = None
+    if q.inputs is not None:
+        sd, point = np.zeros(0) if globals_ is None else globals_.sd, approximation.point
+        rows = observed_potentials(q.at_centre(), point)
+        scales = Scales(*jax.device_get((q.inputs, q.centre, sd, point.path, rows)))
+    own_names = names.weights(parsed)
+    fresh = encoder.initial_weights(scales, {own: given[name] for own, name in own_names.items()})
+    weights = {own_names[own]: weight for own, weight in fresh.items()}
+    if globals_ is not None:
+        weights |= {names.flow[field]: weight for field, weight in trainable(globals_, data.ssm.scale).items()}
+    weights |= {names.support(site): constant(marks) for site, marks in support_marks(data).items()}
+    weights[names.data_hash] = constant(data_hash(data.traced))
+    return Initial(weights, model_params, approximation)

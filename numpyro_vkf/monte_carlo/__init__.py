@@ -1,1 +1,0 @@
-"""What the diagnostics compute from draws: weights, Markov chains, predictions, and rival modes."""

@@ -1,0 +1,1 @@
+"""The Gaussian-sum filter, and `update`."""

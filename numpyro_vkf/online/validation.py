@@ -1,0 +1,56 @@
+"""What tells whether a filter can be trusted, and the errors for one that cannot."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_vkf.approximation.continuity import Jumps, raise_for_jumps
+from numpyro_vkf.approximation.rounding import is_too_sparse, raise_for_rounding
+from numpyro_vkf.approximation.validation import LARGEST_CHANGE
+from numpyro_vkf.errors import InferenceError
+
+_LARGEST_SURPRISE = 3.0
+_LARGEST_COARSENESS = 0.1
+
+
+class FilterInfo(NamedTuple):
+    change: Array  # the most that any step still asked to move, in posterior sds; NaN if a result is not finite
+    rounding: dict[str, Array]
+    coarseness: Array  # of the grid over the nonlinear per-series parameters
+    jumps: dict[str, Jumps]
+    surprise: Any = 0.0  # of the smoother's path under the filter, in the worst series: about 1 at most
+
+
+_FAULTS = {
+    "coarse": "The filter weighs a grid of values spread over the prior of the per-series scales and coefficients, and "
+    "for some series none is close: the prior is too vague, or that series lies far in its tail. Give it the data's "
+    "scale, best through globals that the series share; or use `sample_posterior` and `forecast`.",
+    "lost": "The filter lost track of the state: it rules out the path that the whole series supports. Early data may "
+    "allow several modes, of which a Gaussian filter follows one. Tighten the prior on the initial state, or use "
+    "`sample_posterior` and `forecast`, which search for the right mode.",
+    "unsettled": "The filter did not settle: at some step the posterior is far from any Gaussian, or the model gives "
+    "NaN. Mask gross outliers, and tighten the prior on the initial state.",
+}
+
+
+def _faults(info: FilterInfo) -> dict[str, Any]:
+    return {
+        "coarse": info.coarseness > _LARGEST_COARSENESS,
+        "lost": info.surprise > _LARGEST_SURPRISE,
+        "unsettled": ~(info.change < LARGEST_CHANGE),
+    }
+
+
+def is_sound(info: FilterInfo) -> Array:
+    """Whether `validate_filter` would pass. One flag is quicker to fetch than the whole `FilterInfo`."""
+    jumps = [found.is_seen for found in info.jumps.values()]
+    return ~jnp.array([*_faults(info).values(), *map(is_too_sparse, info.rounding.values()), *jumps]).any()
+
+
+def validate_filter(info: FilterInfo) -> None:
+    raise_for_jumps(info.jumps)
+    raise_for_rounding(info.rounding)
+    for name, is_present in _faults(info).items():
+        if is_present:
+            raise InferenceError(_FAULTS[name])

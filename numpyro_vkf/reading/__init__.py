@@ -1,1 +1,0 @@
-"""From a NumPyro model and its arguments to a `Chain`."""

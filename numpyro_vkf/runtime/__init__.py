@@ -1,0 +1,1 @@
+"""Plumbing around JAX: compiling, eager work, caches and progress bars."""

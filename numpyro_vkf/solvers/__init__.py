@@ -1,0 +1,35 @@
+"""From Gaussian potentials to draws, marginals and the log evidence. Nothing here knows about NumPyro or a model.
+
+The rest of the package reaches the recursions only through the names below. A `LinearGaussianModel` goes in. Its
+`smooth` gives a `GaussianPath` to draw from, and its `filter` gives each step's `TwoSlice` marginal.
+"""
+
+from numpyro_vkf.solvers.kalman import Gaussian, MomentMatch, TwoSlice, predict, update
+from numpyro_vkf.solvers.model import LinearGaussianModel
+from numpyro_vkf.solvers.potentials import (
+    HALF_LOG_TWO_PI,
+    Potentials,
+    PseudoObservations,
+    Transition,
+    multiply,
+    overlay,
+)
+from numpyro_vkf.solvers.smoother import GaussianPath, Smoothed, sample_forward
+
+__all__ = [
+    "HALF_LOG_TWO_PI",
+    "Gaussian",
+    "GaussianPath",
+    "LinearGaussianModel",
+    "MomentMatch",
+    "Potentials",
+    "PseudoObservations",
+    "Smoothed",
+    "Transition",
+    "TwoSlice",
+    "multiply",
+    "overlay",
+    "predict",
+    "sample_forward",
+    "update",
+]

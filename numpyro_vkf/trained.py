@@ -1,0 +1,114 @@
+"""A guide together with its params: from the arguments of a call to a `Posterior`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpyro_vkf.approximation.gaussian import Approximation
+from numpyro_vkf.argument_checks import require_params
+from numpyro_vkf.chunks import plan_chunks
+from numpyro_vkf.errors import ModelError
+from numpyro_vkf.frontend.arguments import Arguments
+from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
+from numpyro_vkf.frontend.parsing import Hints
+from numpyro_vkf.frontend.tracing import TracedModel
+from numpyro_vkf.online.forms import form_of
+from numpyro_vkf.online.results import Filtered, FilterState
+from numpyro_vkf.online.update import Updater
+from numpyro_vkf.posterior import Posterior
+from numpyro_vkf.prototype import Prototype
+from numpyro_vkf.runtime.cache import Cache
+from numpyro_vkf.runtime.eager import eagerly, is_concrete
+from numpyro_vkf.variational.params import ParamNames, Params, from_params, require_same_supports
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Work that a guide need not do twice. Each entry is keyed by all that it depends on."""
+
+    approximations: Cache[Approximation] = field(default_factory=lambda: Cache(3))
+    updaters: Cache[Updater] = field(default_factory=lambda: Cache(32))
+
+
+@dataclass(frozen=True)
+class Trained:
+    """It is made afresh for each call, and changes nothing in the guide but its caches."""
+
+    parser: Parser
+    names: ParamNames
+    params: Params
+    prototype: Prototype | None
+    loaded: Mapping[str, Any]
+    caches: Caches
+
+    def __post_init__(self) -> None:
+        require_params(self.params)
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(self.names.trained_globals(self.params), tuple(self.loaded.get("linear_params", ())))
+
+    @property
+    def has_one_filter(self) -> bool:
+        """Whether the params are for a model with neither global sites nor nonlinear per-series parameters."""
+        has_series_lstm = any(name.startswith(f"{self.names.prefix}_series_") for name in self.params)
+        return not (self.hints.globals_ or has_series_lstm)
+
+    def trace(self, arguments: Arguments, batch: Batch | None = None, predicting: bool = False) -> TracedModel:
+        """The model on `arguments`, or on the training data if they hold no observations."""
+        if self.prototype is not None:
+            # Params for other global sites get an error that names them, once the model is parsed.
+            has_same_globals = set(self.hints.globals_) <= self.prototype.roles.keys()
+            trained_on = self.names.trained_hash(self.params) if has_same_globals else None
+            traced = self.prototype.trace(self.parser, arguments, batch, trained_on, predicting)
+        elif any(arguments) or not arguments.are_too_few_for(self.parser.model):
+            traced = self.parser.trace(arguments, batch)
+        else:
+            raise ModelError("This guide has seen no data. Pass the model's arguments after `params`.")
+        if predicting and traced.metadata.indices:
+            raise ModelError(
+                f"`Predictive` would run the model and the guide on different members of plate "
+                f"'{next(iter(traced.metadata.indices))}'. Predict with subsample_size=None, or use `sample_posterior`."
+            )
+        return traced
+
+    def with_history(self, arguments: Arguments, num_observed: int) -> Arguments:
+        """A forecast's arguments, with the training data in place of observations that are left out."""
+        if self.prototype is None or not any(arguments):
+            return arguments
+        return self.prototype.with_history(self.parser, arguments, self.names.trained_hash(self.params), num_observed)
+
+    def parse(self, traced: TracedModel) -> DataSet:
+        data = self.parser.parse(traced, self.hints, self.prototype and self.prototype.layout)
+        if self.params and self.loaded and not data.parsed.layout.roles.keys() <= self.loaded["roles"].keys():
+            raise ModelError(
+                f"The loaded guide was trained with the latent sites {list(self.loaded['roles'])}, but the model has "
+                f"{list(data.parsed.roles)} with these arguments. Use the model and options that it was trained with."
+            )
+        return data
+
+    def posterior(self, data: DataSet, first_series: int = 0) -> Posterior:
+        """`first_series` is where the data begin, if they are a chunk of a panel."""
+        q = from_params(data, self.params, self.names)
+        require_same_supports(data, self.params, self.names)
+        return Posterior(data, q, self.caches.approximations).of_chunk(first_series)
+
+    def by_chunk(
+        self, job: Callable[[TracedModel, int], Any], arguments: Arguments, limit: int, *given: Any, axes_of: Any = None
+    ) -> Any:
+        """`job` on all the series, a chunk at a time if they hold over `limit` latent values. It also reads `given`."""
+        traced = self.trace(arguments)
+        with eagerly(inputs := (self.params, given, traced.program)):  # chunks are gathered on the host, also under jit
+            chunks = plan_chunks(self.parser, traced, self.hints, limit) if is_concrete(inputs) else None
+            if chunks is None:
+                return job(traced, 0)
+            return chunks.join(lambda first, part: job(self.parser.trace(part), first), axes_of)
+
+    def update(self, state: FilterState, piece: Arguments, levels: tuple[float, ...]) -> Filtered:
+        form = form_of(piece, (self.parser.model, self.names.encoder))
+        hints = self.hints
+        key = form.structure, state.predictions.pair.shape, levels, hints
+        updater = self.caches.updaters.get(
+            key, lambda: Updater(self.parser, self.names, hints, levels, form, (self.params, state, piece))
+        )
+        return updater(self.params, state, piece, form)

@@ -1,0 +1,237 @@
+"""The variational family, as pure functions: the globals, then the per-series parameters, then the path."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from numpyro_vkf.approximation.continuity import line_noise
+from numpyro_vkf.approximation.gaussian import Approximation
+from numpyro_vkf.approximation.linearisation import Target
+from numpyro_vkf.approximation.newton import FROM_NEARBY, LinearisationPoint
+from numpyro_vkf.approximation.nonlinear_params import with_nonlinear_params
+from numpyro_vkf.runtime.compiling import jit_for, jit_once
+from numpyro_vkf.runtime.eager import eagerly
+from numpyro_vkf.runtime.loops import SolverOptions
+from numpyro_vkf.solvers import HALF_LOG_TWO_PI, PseudoObservations
+from numpyro_vkf.solvers.linalg import log_diagonal
+from numpyro_vkf.ssm import Globals, StateSpaceModel
+from numpyro_vkf.variational.encoders.base import Encoder, Observed, Weights
+from numpyro_vkf.variational.flow import GlobalPosterior
+from numpyro_vkf.variational.misfit import NoiseShape
+from numpyro_vkf.variational.path import Conditional, DrawnPath, condition, draw_path, refit_gaussian
+
+_CHUNK_ELEMENTS = 2**18  # of pair covariances held at once
+_FOLLOW_GLOBALS = SolverOptions(10, 0.3)
+
+
+class Learned(NamedTuple):
+    """All that training changes in `params`."""
+
+    globals_: GlobalPosterior | None  # None if the model has no global sites
+    model_params: dict[str, Any]
+    encoder: Weights
+
+
+@jit_for(1, static_argnums=[1])
+def _unravel(vector: Array, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Globals:
+    return ravel_pytree({name: jnp.zeros(shape) for name, shape in shapes})[1](vector)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Variational:
+    """q, the variational distribution for one data set."""
+
+    ssm: StateSpaceModel
+    learned: Learned
+    inputs: Array | None  # the encoder's
+    observed: Observed | None  # where the encoder has inputs
+    encoder: Encoder = field(metadata={"static": True})
+    global_shapes: tuple[tuple[str, tuple[int, ...]], ...] = field(metadata={"static": True})
+    first_series: Any = 0  # where these series begin, if they are a chunk of more
+
+    @property
+    def centre(self) -> Array:
+        """The globals' median, as one unconstrained vector."""
+        return jnp.zeros(0) if self.learned.globals_ is None else self.learned.globals_.loc
+
+    def globals_at(self, noise: Array) -> Array:
+        """The vector of globals for standard normal `noise`."""
+        globals_ = self.learned.globals_
+        return self.centre if globals_ is None else globals_.loc + globals_.transport(noise)[0]
+
+    def sites(self, vector: Array) -> Globals:
+        return _unravel(vector, self.global_shapes)
+
+    def named(self, vector: Array) -> Globals:
+        """The global sites in `vector`, and the model's params."""
+        return self.sites(vector) | self.learned.model_params
+
+    def at_centre(self) -> Target:
+        """The model's own density, at the globals' median."""
+        with eagerly(self):
+            return Target(self.ssm, self.named(self.centre))
+
+    def target(self, vector: Array) -> Target:
+        """The path's density as the encoder sees it."""
+        return self.resumed_target(vector, None)[0]
+
+    def resumed_target(self, vector: Array, memory: Array | None) -> tuple[Target, Array]:
+        """`target` for an encoder that has read earlier steps, and its memory after these."""
+        weights = self.learned.encoder
+        extra, memory = self.encoder.observation_potentials(weights, self.inputs, vector, self.observed, memory)
+        return self.target_with(vector, extra), jnp.zeros((2, self.ssm.shape[1], 0)) if memory is None else memory
+
+    def target_with(self, vector: Array, extra: PseudoObservations | None, nonlinear: Array | None = None) -> Target:
+        """With `extra` in place of the likelihood. Without, it is the model's own density."""
+        target = Target(self.ssm if extra is None else self.ssm.without_observations(), self.named(vector), extra)
+        return target if nonlinear is None else with_nonlinear_params(target, nonlinear)
+
+    def for_filter(self) -> "Variational":
+        """A filter cannot know that a series has ended."""
+        return replace(self, ssm=self.ssm.without_future())
+
+    def chunk(self, count: int) -> int:
+        """How many of `count` draws to work on at once."""
+        largest = max(1, min(64, _CHUNK_ELEMENTS // (math.prod(self.ssm.shape) * self.ssm.shape[-1])))
+        return math.ceil(count / math.ceil(count / largest))
+
+
+@jit_once
+def global_directions(q: Variational) -> Globals:
+    """By site, the deviations from the median along which `find_jumps` follows the globals."""
+    return jax.vmap(lambda noise: q.sites(q.globals_at(noise) - q.centre))(line_noise(q.centre.shape))
+
+
+class Noise(NamedTuple):
+    """The standard normals that a draw is a function of. Each part is drawn given those before it."""
+
+    globals_: Array  # (p,)
+    nonlinear_params: Array  # (series, q)
+    path: Array  # (steps, series, d)
+
+
+class GlobalsDraw(NamedTuple):
+    """A draw of the globals, with the encoder's potentials and the Gaussian approximation that go with it."""
+
+    vector: Array
+    log_density: Array
+    extra: PseudoObservations | None
+    approximation: Approximation
+
+
+class SeriesDraw(NamedTuple):
+    """A draw of the nonlinear per-series parameters, and the path's conditional given them and the globals."""
+
+    nonlinear_params: Array  # (series, q)
+    log_density: Array  # (series,)
+    conditional: Conditional
+    shape: NoiseShape | None
+
+
+class Draw(NamedTuple):
+    """One draw, up to the path. `path_of` gives that, so that another path costs only a forward pass."""
+
+    noise: Noise
+    shared: GlobalsDraw
+    series: SeriesDraw
+
+    def target(self, q: Variational) -> Target:
+        """The model's own density of the path, given the rest of this draw."""
+        return q.target_with(self.shared.vector, None, self.series.nonlinear_params)
+
+    def with_path(self, noise: Array) -> "Draw":
+        return self._replace(noise=self.noise._replace(path=noise))
+
+
+def _own_key(q: Variational, key: Array) -> Array:
+    """For what belongs to these series. Other chunks of the data share the draw of the globals, and nothing else."""
+    return jax.random.fold_in(key, q.first_series)
+
+
+@jit_once
+def standard_noise(q: Variational, key: Array, sign: Any = 1.0) -> Noise:
+    (steps, series, size), count = q.ssm.shape, q.ssm.num_nonlinear_params
+    latents = size - q.ssm.state_dim
+    own = sign * jax.random.normal(_own_key(q, key), (series, count + size + (steps - 1) * latents))
+    for_globals = sign * jax.random.normal(key, q.centre.shape) if q.centre.size else q.centre
+    # Without the barrier, each use would be compiled with its own copy of the sampler.
+    for_globals, own = lax.optimization_barrier((for_globals, own))
+    later = jnp.pad(own[:, count + size :].reshape(series, -1, latents), ((0, 0), (0, 0), (size - latents, 0)))
+    path = jnp.concatenate([own[None, :, count : count + size], later.swapaxes(0, 1)])
+    return Noise(for_globals, own[:, :count], path)
+
+
+@jit_once
+def _draw_vector(q: Variational, noise: Array) -> tuple[Array, Array, PseudoObservations | None]:
+    globals_ = q.learned.globals_
+    vector, log_density = (q.centre, jnp.zeros(())) if globals_ is None else globals_.draw(noise)
+    return vector, log_density, q.target(vector).extra
+
+
+def draw_globals(q: Variational, approximation: Approximation, noise: Array) -> GlobalsDraw:
+    vector, log_density, extra = _draw_vector(q, noise)
+    if approximation.nonlinear_params is not None and (target := q.target_with(vector, extra)).globals_:
+        approximation, _ = approximation.refit(lax.stop_gradient(target), _FOLLOW_GLOBALS)
+    return GlobalsDraw(vector, log_density, extra, approximation)
+
+
+@jit_once
+def draw_nonlinear_params(q: Variational, approximation: Approximation, noise: Array) -> tuple[Array, Array]:
+    """Their values (series, q), and each series' log density."""
+    gaussians, scores = approximation.nonlinear_params, approximation.scores
+    if gaussians is None or scores is None:
+        return noise, noise.sum(-1)
+    shaped, log_slope = q.encoder.series_noise_shape(q.learned.encoder, scores).apply(noise, 0 * noise)
+    log_density = -0.5 * noise**2 - HALF_LOG_TWO_PI - log_slope - log_diagonal(gaussians.chol)
+    return gaussians.at(shaped), log_density.sum(-1)
+
+
+@jit_once
+def _condition(q: Variational, target: Target, point: LinearisationPoint) -> tuple[Conditional, NoiseShape | None]:
+    conditional = condition(target, point)
+    misfit = conditional.misfit
+    return conditional, None if misfit is None else q.encoder.noise_shape(q.learned.encoder, misfit)
+
+
+def draw_series(q: Variational, shared: GlobalsDraw, noise: Noise, options: SolverOptions = FROM_NEARBY) -> Draw:
+    """The draw for `noise`, whose globals are `shared`."""
+    nonlinear_params, log_density = draw_nonlinear_params(q, shared.approximation, noise.nonlinear_params)
+    target = q.target_with(shared.vector, shared.extra, nonlinear_params)
+    point = refit_gaussian(target, shared.approximation.point, options)
+    return Draw(noise, shared, SeriesDraw(nonlinear_params, log_density, *_condition(q, target, point)))
+
+
+def sampler(
+    q: Variational, approximation: Approximation, options: SolverOptions = FROM_NEARBY
+) -> Callable[[Noise], Draw]:
+    """From noise to a draw. Where there is only a path, its conditional is worked out once, now."""
+
+    def draw(noise: Noise) -> Draw:
+        return draw_series(q, draw_globals(q, approximation, noise.globals_), noise, options)
+
+    if q.centre.size or q.ssm.num_nonlinear_params:
+        return draw
+    once = draw(Noise(q.centre, jnp.zeros((q.ssm.shape[1], 0)), q.centre))
+    return lambda noise: once._replace(noise=noise)
+
+
+@jax.jit
+def path_of(q: Variational, draw: Draw) -> DrawnPath:
+    """Its log density includes that of the nonlinear per-series parameters."""
+    drawn = draw_path(draw.target(q), draw.series.conditional, draw.series.shape, draw.noise.path)
+    return drawn._replace(log_density=draw.series.log_density + drawn.log_density)
+
+
+@jit_once
+def sites_of(q: Variational, draw: Draw, key: Array) -> tuple[dict[str, Array], Array]:
+    """The latent and deterministic sites, and log q of the former. Sites that follow their prior use `key`."""
+    path, log_density, _ = path_of(q, draw)
+    values, correction = q.ssm.site_values(draw.target(q).globals_, path, jax.random.fold_in(_own_key(q, key), 1))
+    return values, draw.shared.log_density + q.ssm.scale * log_density.sum() - correction

@@ -1,0 +1,45 @@
+"""What the variational Gaussian misses at each step, and the change of noise by which an encoder makes up for it."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+FEATURES, BASIS = 10, 3
+
+
+class Misfit(NamedTuple):
+    """For each latent component of each step. All of it is in posterior sds, so it carries over to any series."""
+
+    features: Array  # (time, series, m, FEATURES)
+    lean: Array  # (time, series, m, n): maps the previous state to how far it has pushed the step's terms, in sds
+
+    @property
+    def size(self) -> Array:
+        """How far from quadratic the component's terms are: (time, series, m). Zero where they are linear-Gaussian."""
+        return jnp.sqrt(sum(self.features[..., index] ** 2 for index in (1, 5, 8)))
+
+
+def yeo_johnson(x: Array, log_left: Array, log_right: Array) -> tuple[Array, Array]:
+    """Raise each tail of x to its own power (a two-sided Yeo-Johnson map). Returns the result and its log slope."""
+    power, sign = jnp.exp(jnp.where(x < 0, log_left, log_right)), jnp.where(x < 0, -1.0, 1.0)
+    distance = jnp.log1p(sign * x)
+    return sign * jnp.expm1(power * distance) / power, (power - 1) * distance
+
+
+class NoiseShape(NamedTuple):
+    """The shift, log scale and two log tail powers of each component's noise, as sums of `BASIS` functions."""
+
+    coefficients: Array  # (4, BASIS, time, series, m); zeros leave the noise standard normal
+
+    def apply(self, noise: Array, lean: Array) -> tuple[Array, Array]:
+        """The reshaped noise and its log slope."""
+        lean = 3 * jnp.tanh(lean / 3)
+        shift, log_scale, skew, tail = (
+            row[0] + row[1] * lean + row[2] * (lean**2 - 0.85) / 2 for row in self.coefficients
+        )
+        left, right = 1.5 * jnp.tanh(tail - skew), 1.5 * jnp.tanh(tail + skew)
+        # These terms keep the mean and the variance to first order, so each coefficient does one thing.
+        shift, log_scale = shift - 0.2 * (right - left), jnp.tanh(log_scale) - 0.22 * (left + right)
+        skewed, log_slope = yeo_johnson(noise, left, right)
+        return shift + jnp.exp(log_scale) * skewed, log_scale + log_slope
