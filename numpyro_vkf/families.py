@@ -167,6 +167,10 @@ def _parameters(fn: Any, extra_dims: int = 0) -> dict[int, tuple[str, int, bool]
     return found
 
 
+def _broadcasts(shape: tuple[int, ...], into: tuple[int, ...]) -> bool:
+    return len(shape) <= len(into) and all(size in (1, full) for size, full in zip(shape[::-1], into[::-1]))
+
+
 def describe(shapes: Density, moves: Sequence[bool], is_latent: bool) -> Family:
     """The family of a density with these `shapes`, whose leaves depend on the path where `moves` says so."""
     arrays, tree = jax.tree.flatten(shapes)
@@ -183,17 +187,19 @@ def describe(shapes: Density, moves: Sequence[bool], is_latent: bool) -> Family:
         value_rank = len(biject_to(fn.support).inverse_shape(fn.event_shape))
     parameters[positions.value] = ("residual" if is_location else "real", value_rank, False)
 
-    leaves = []
+    shape, leaves = jnp.broadcast_shapes(program.shapes.shape, shapes.weight.shape), []
     for position, array in enumerate(arrays):
         if moves[position] and str(position) in program.sources and jnp.issubdtype(array.dtype, jnp.floating):
             kind, rank, is_scale = parameters.get(position, ("real", 0, False))
+            while not _broadcasts(array.shape[: array.ndim - rank], shape):  # a transform declares no event axes
+                rank += 1
             leaves.append(Leaf(position, kind, array.shape[array.ndim - rank :], is_scale and is_location))
 
     only_residual = [leaf.kind for leaf in leaves] == ["residual"]
     is_standardised = only_residual and fn.event_dim == 0 and "scale" in vars(fn)
     has_residual = any(leaf.kind == "residual" for leaf in leaves)
     return Family(
-        shape=jnp.broadcast_shapes(program.shapes.shape, shapes.weight.shape),
+        shape=shape,
         leaves=tuple(leaves),
         is_latent=is_latent,
         is_standardised=is_standardised,

@@ -16,6 +16,7 @@ from numpyro_vkf.solvers import PseudoObservations
 from numpyro_vkf.solvers.linalg import invert_upper, matvec
 
 _DISPERSED_STARTS = 16
+_OFF_CENTRE = 1e-5
 _PIN_SD = 0.25  # of the prior's
 
 
@@ -26,7 +27,9 @@ class Found(NamedTuple):
 
 @jit_once
 def _prior_start(target: Target) -> LinearisationPoint:
-    path = target.ssm.prior_path(target.globals_)
+    ssm, path = target.ssm, target.ssm.prior_path(target.globals_)
+    if ssm.thresholded:  # the priors' centres often lie just on a threshold, where a model may have no slope
+        path = ssm.replay(target.globals_, path + _OFF_CENTRE * ssm.latent_components())
     return initial_point(target, path, initial_covariances(target, path))
 
 

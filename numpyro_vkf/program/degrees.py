@@ -61,16 +61,16 @@ JUMP = _table(lambda degree: degree if degree <= OTHER else DISCONTINUOUS, 1)
 SUMMED = _table(_sum, 1)
 CHOICE = _table(_choice, 2)  # one or the other, as the data say
 PRODUCT = _table(_product, 2)
-# Something strictly monotone equals a given number with probability zero.
-EQUALITY = _table(lambda degree: CONSTANT if AFFINE <= degree <= LOGISTIC else JUMP[degree], 1)
+# A test for NaN or infinity. Of something affine, or its link, it only guards against overflow.
+FINITENESS = _table(lambda degree: CONSTANT if degree <= LOGISTIC else DISCONTINUOUS, 1)
 # From the degrees of a selection's predicate and of its cases.
 SELECTION = _table(lambda which, cases: max(JUMP[which], _nonlinear(cases)) if which else cases, 2)
 
-_CONTINUOUS = """abs acos acosh asin asinh atan atanh bessel_i0e bessel_i1e clamp complex cos cosh digamma erf
-    erf_inv erfc expm1 igamma igammac lgamma log1p max min polygamma regularized_incomplete_beta sin sinh tan tanh
-    zeta"""
-_JUMPS = """and atan2 ceil clz floor ge gt le lt le_to lt_to nextafter not or population_count rem round shift_left
-    shift_right_arithmetic shift_right_logical sign stop_gradient xor"""
+_CONTINUOUS = """abs acos acosh acospi asin asinh asinpi atan atanh atanpi bessel_i0e bessel_i1e clamp complex cos cosh
+    cospi digamma erf erf_inv erfc exp2m1 expm1 fma fmuladd igamma igamma_grad_a igammac lgamma log1p log2p1 max min
+    one_minus_square polygamma polynomial regularized_incomplete_beta sin sinh sinpi tan tanh tanpi zeta"""
+_JUMPS = """and atan2 atan2pi ceil clz eq_to floor ge gt le le_to lt lt_to nextafter not or population_count rem round
+    shift_left shift_right_arithmetic shift_right_logical sign stop_gradient xor"""
 
 # By primitive. A table with one axis applies to the highest of the operands' degrees.
 ELEMENTWISE = {

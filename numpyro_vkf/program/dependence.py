@@ -13,12 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_vkf.program.degrees import CHOICE, ELEMENTWISE, EQUALITY, JUMP, SAME
+from numpyro_vkf.program.degrees import CHOICE, ELEMENTWISE, FINITENESS, JUMP, SAME, SELECTION
 from numpyro_vkf.program.graph import Body, Equation, build_graph
 from numpyro_vkf.program.labels import Dependence, broadcast, compact, join
 from numpyro_vkf.program.program import Interpreter, Program
 from numpyro_vkf.program.rules import REARRANGEMENTS, RULES, Operation, tie_everything
 from numpyro_vkf.runtime.eager import eagerly, fetched, is_on_host
+from numpyro_vkf.solvers.linalg import leading
 
 
 class Using(Enum):
@@ -50,8 +51,8 @@ class Analysis:
             inner = [v for each in Body((), (equation,), ()).all_equations() for v in each.inputs]
             for kind, read in ((self._varying, equation.inputs), (self._remote, inner)):
                 kind.update(() if kind.isdisjoint(read) else equation.outputs)
-            if equation.body is not None:
-                self._index(equation.body)
+            for part in equation.bodies:
+                self._index(part)
 
     def __call__(self, labels: Mapping[str, Dependence], using: Using = Using.INDICES) -> Any:
         """The output pytree with a `Dependence` for each leaf, given those of some inputs. The rest are constant."""
@@ -79,8 +80,9 @@ class Analysis:
     def _apply(self, equation: Equation, operands: list[Dependence], using: Using) -> Any:
         name, types = equation.name, self.graph.types
         inputs, outputs = [types[v] for v in equation.inputs], [types[v] for v in equation.outputs]
-        if equation.body is not None:
-            return self._scan(equation, operands, using)
+        if equation.bodies and is_on_host(operands):  # traced labels could not say when a loop has settled
+            using = Using.ZEROS if using is Using.EVERYTHING else using
+            return (self._scan if name == "scan" else self._while)(equation, operands, using)
         if name in RULES:
             variables, skips_zeros = equation.inputs, using is not Using.INDICES
             data = (
@@ -91,31 +93,37 @@ class Analysis:
             return RULES[name](Operation(name, equation.params, operands, inputs, outputs, *data))
         if name == "convert_element_type":
             return operands[0].through(SAME if outputs[0].dtype.kind in "fcV" else JUMP)
+        if name == "bitcast_convert_type" and inputs[0].shape == outputs[0].shape:
+            return operands[0].through(JUMP)
         if name in ("eq", "ne", "is_finite"):
             literals = [self.graph.literals.get(variable, 0) for variable in equation.inputs]
-            if len(set(equation.inputs)) == 1 or not np.isfinite(literals).all():  # a guard against overflow
-                return join(*operands)._replace(degree=np.zeros((), np.int32))
-            return join(*(x.through(JUMP if i.dtype.kind != "f" else EQUALITY) for x, i in zip(operands, inputs)))
+            tests_finiteness = len(set(equation.inputs)) == 1 or not np.isfinite(literals).all()
+            return join(*operands).through(FINITENESS if tests_finiteness else JUMP)
         if name in ELEMENTWISE:
             return operands[0].through(ELEMENTWISE[name], *operands[1:])
         return [tie_everything(operands, x.ndim) for x in outputs]
 
+    def _call(self, body: Body, inputs: list[Dependence], using: Using) -> list[Dependence]:
+        found = {variable: x for variable, x in zip(body.inputs, inputs) if any(map(np.any, x))}
+        self._propagate(body, found, using)
+        return [self._read(variable, found) for variable in body.outputs]
+
     def _scan(self, equation: Equation, operands: list[Dependence], using: Using) -> list[Dependence]:
-        """Any step may reach any other. The carries are joined over the steps, until they stop growing."""
-        body, (constants, carries, steps) = equation.body, equation.scan_parts(operands)
-        assert body is not None
+        """Any step may reach any other."""
+        constants, carries, steps = equation.scan_parts(operands)
         steps = [x.mixed([0]).map(lambda field: field[0]) for x in steps]
-        using = Using.ZEROS if using is Using.EVERYTHING else using
-        if not is_on_host(operands):  # traced labels cannot say when to stop
-            return [tie_everything(operands, self.graph.types[variable].ndim) for variable in equation.outputs]
-        while True:
-            found = {v: x for v, x in zip(body.inputs, constants + carries + steps) if any(map(np.any, x))}
-            self._propagate(body, found, using)
-            results = [self._read(variable, found) for variable in body.outputs]
-            grown = [old.through(CHOICE, new) for old, new in zip(carries, results)]
-            if all(np.all(a == b) for a, b in zip(jax.tree.leaves(grown), jax.tree.leaves(carries))):
-                return grown + results[len(carries) :]
-            carries = grown
+        return _fixed_point(lambda carries: self._call(equation.bodies[0], constants + carries + steps, using), carries)
+
+    def _while(self, equation: Equation, operands: list[Dependence], using: Using) -> list[Dependence]:
+        """The result jumps where the number of iterations changes."""
+        for_condition, for_body, carries = equation.while_parts(operands)
+
+        def step(carries: list[Dependence]) -> list[Dependence]:
+            (goes_on,) = self._call(equation.parts[0], for_condition + carries, using)
+            results = self._call(equation.parts[1], for_body + carries, using)
+            return [Dependence(*(leading(field, x.degree) for field in goes_on)).through(SELECTION, x) for x in results]
+
+        return _fixed_point(step, carries)
 
     def _nonzero(self, variable: int, using: Using) -> Any:
         """Where the variable may be other than zero. A matrix of unknowns, such as `diag(x)`, has known zeros too."""
@@ -162,3 +170,13 @@ class Analysis:
             return [operands[0].astype(equation.params["new_dtype"])]
         with eagerly(self.program if self._remote.intersection(equation.outputs) else ()):
             return self._interpreter.apply(equation, operands, list(range(len(equation.outputs))))
+
+
+def _fixed_point(step: Callable[[list], list], carries: list[Dependence]) -> list[Dependence]:
+    """A loop's carries, joined over its iterations until they stop growing, and then its other outputs."""
+    while True:
+        results = step(carries)
+        grown = [old.through(CHOICE, new) for old, new in zip(carries, results)]
+        if all(np.all(a == b) for a, b in zip(jax.tree.leaves(grown), jax.tree.leaves(carries))):
+            return grown + results[len(carries) :]
+        carries = grown

@@ -4,6 +4,7 @@ import hashlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -33,10 +34,20 @@ class Equation(NamedTuple):
     def name(self) -> str:
         return self.primitive.name
 
+    @property
+    def bodies(self) -> tuple["Body", ...]:
+        return (self.body,) if self.body else self.parts
+
     def scan_parts(self, values: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """`values`, one for each of a scan's inputs, split into its constants, carries and per-step inputs."""
         first = self.params["num_consts"]
         last = first + self.params["num_carry"]
+        return list(values[:first]), list(values[first:last]), list(values[last:])
+
+    def while_parts(self, values: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """The same for a `while`: its condition's constants, its body's, and its carries."""
+        first = self.params["cond_nconsts"]
+        last = first + self.params["body_nconsts"]
         return list(values[:first]), list(values[first:last]), list(values[last:])
 
 
@@ -51,7 +62,7 @@ class Body(NamedTuple):
         """Its own, and those in the bodies of its loops and branches."""
         for equation in self.equations:
             yield equation
-            for inner in (equation.body,) if equation.body else equation.parts:
+            for inner in equation.bodies:
                 yield from inner.all_equations()
 
     def needed_for(self, wanted: Iterable[int]) -> list[Equation]:
@@ -130,6 +141,9 @@ class _Builder:
             return self.inline(params["branches"][chosen], inputs[1:], equations)
         if self.primal_only and name in _CUSTOM_DERIVATIVES:
             return self.inline(params["call_jaxpr"], inputs, equations)
+        if self.primal_only and name == "call_hi_primitive":  # such as `searchsorted`, which JAX 0.12 keeps whole
+            expanded = jax.make_jaxpr(partial(source.primitive.to_lojax, **params))(*(x.aval for x in source.invars))
+            return self.inline(expanded, inputs, equations)
         if self.primal_only and name == "custom_linear_solve":
             counts = params["const_lengths"]
             closure = inputs[counts.matvec + counts.vecmat :][: counts.solve]

@@ -19,7 +19,7 @@ from numpyro_vkf.program.graph import Body, Equation, Graph, build_graph
 from numpyro_vkf.program.sources import Carry, Reach, find_reach
 from numpyro_vkf.runtime.compiling import jit_once
 from numpyro_vkf.runtime.eager import is_on_host, is_sharded, own_copy
-from numpyro_vkf.solvers.linalg import total
+from numpyro_vkf.solvers.linalg import select, total
 
 _find_reach = lru_cache(maxsize=64)(find_reach)
 
@@ -158,11 +158,10 @@ class Interpreter:
         return lax.switch(operands[0], [partial(self._call, branch, []) for branch in equation.parts], operands[1:])
 
     def _while(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        condition, body = equation.parts
-        first = equation.params["cond_nconsts"]
-        last = first + equation.params["body_nconsts"]
-        step = partial(self._call, body, operands[first:last])
-        return lax.while_loop(lambda state: self._call(condition, operands[:first], state)[0], step, operands[last:])
+        """Under `vmap`, the condition has an entry for each member of the batch."""
+        *constants, first = equation.while_parts(operands)
+        condition, step = (partial(self._call, *each) for each in zip(equation.parts, constants))
+        return lax.while_loop(lambda x: jnp.any(condition(x)[0]), lambda x: select(condition(x)[0], step(x), x), first)
 
     def _step(self, equation: Equation, operands: list[Any], outputs: Sequence[int]) -> list[Any]:
         assert equation.body is not None

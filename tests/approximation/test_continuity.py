@@ -30,7 +30,9 @@ def model_with(link=lambda z: z, carry=lambda z: z):
 
 
 @pytest.mark.parametrize(
-    "link", [lambda z: jnp.where(z > 1, z, 0.7 * z + 0.3), lambda z: z + (z > 30)], ids=["a kink", "a jump far away"]
+    "link",
+    [lambda z: jnp.where(z > 1, z, 0.7 * z + 0.3), lambda z: z + (z > 30), lambda z: jnp.where(z == 0, 1e-6, z)],
+    ids=["a kink", "a jump far away", "no slope where the search would start"],
 )
 def test_a_continuous_posterior_matches_the_grid(link):
     grid = np.linspace(-6, 8, 701)

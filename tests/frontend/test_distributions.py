@@ -56,6 +56,9 @@ LIKELIHOODS = {
     "MixtureSameFamily": lambda z: dist.MixtureSameFamily(
         dist.Categorical(jnp.array([0.8, 0.2])), dist.Normal(z[:, None], jnp.array([0.3, 3.0]))
     ),
+    "a transformed vector": lambda z: dist.TransformedDistribution(
+        dist.Normal(jnp.zeros((4, 1))).to_event(1), dist.transforms.AffineTransform(z[:, None], 0.3)
+    ),
     "a subclass": lambda z: Stretched(z, 0.3),
 }
 

@@ -1,5 +1,9 @@
 """The dependence analysis on seeded, generated functions, against a dense Jacobian and against finite changes."""
 
+import itertools
+from contextlib import suppress
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,6 +79,10 @@ OTHERS = {
     "cond": lambda a, b: lax.cond(b[0, 0] > 2, lambda: a[::-1], lambda: a),
     "scan": lambda a, b: lax.scan(lambda x, row: (0.5 * x + row, x), b[0], a)[1],
     "while": lambda a, b: lax.while_loop(lambda x: x[1, 1] > 2, lambda x: x / 2, a),
+    "while in each element": lambda a, b: jnp.vectorize(lambda x: lax.while_loop(lambda x: x > 2, lambda x: x / 2, x))(
+        a
+    ),
+    "probit": lambda a, b: jax.scipy.special.ndtr(a / 4),
     "solve": lambda a, b: jnp.linalg.solve(4 * np.eye(SERIES) + jnp.tanh(b)[:, None], a[..., None])[..., 0],
     "fft": lambda a, b: jnp.fft.fft(a, axis=1).real,
 }
@@ -168,6 +176,7 @@ def test_it_misses_no_dependence_and_no_curvature(seed):
         (lambda x: jnp.ones_like(x), Degree.CONSTANT),
         (lambda x: (3 * x - 1) / 2, Degree.AFFINE),
         (lambda x: jnp.log(2 * jnp.exp(x)), Degree.AFFINE),
+        (jnp.nan_to_num, Degree.AFFINE),
         (lambda x: 5 * jnp.sqrt(jnp.exp(x)), Degree.EXPONENTIAL),
         (lambda x: jax.nn.sigmoid(2 * x), Degree.LOGISTIC),
         (lambda x: x * x, Degree.CONTINUOUS),
@@ -178,6 +187,8 @@ def test_it_misses_no_dependence_and_no_curvature(seed):
         (jax.nn.softplus, Degree.CONTINUOUS),
         (jnp.sort, Degree.CONTINUOUS),
         (lambda x: x + 1.0 * (x > 0), Degree.DISCONTINUOUS),
+        (lambda x: jnp.where(x == 0, 1.0, x), Degree.DISCONTINUOUS),
+        (lambda x: jnp.nan_to_num(jnp.sqrt(x), nan=5.0), Degree.DISCONTINUOUS),
         (jnp.floor, Degree.DISCONTINUOUS),
         (jnp.sign, Degree.DISCONTINUOUS),
         (lambda x: x % 2, Degree.DISCONTINUOUS),
@@ -188,3 +199,32 @@ def test_it_misses_no_dependence_and_no_curvature(seed):
 )
 def test_degrees(function, degree):
     assert analysed(function, 0, Using.INDICES)[2].max() == degree
+
+
+def elementwise_functions():
+    """Those of JAX's public functions that keep the shape of one array, with plain numbers for any other arguments."""
+    found = {
+        "interp": lambda x: jnp.interp(x, jnp.arange(3.0), jnp.array([0.0, 1.0, 3.0])),
+        "searchsorted": lambda x: jnp.searchsorted(jnp.arange(30.0), x),
+        "polyval": lambda x: jnp.polyval(jnp.arange(3.0), x),
+        "piecewise": lambda x: jnp.piecewise(x, [x < 0], [jnp.sin, jnp.cos]),
+    }
+    named = [
+        (name, getattr(jnp, name)) for name in dir(np) if isinstance(getattr(np, name), np.ufunc) and hasattr(jnp, name)
+    ]
+    named += [(name, f) for module in (jax.scipy.special, jax.nn) for name, f in vars(module).items() if name[0] != "_"]
+    for (name, function), numbers in itertools.product(named, [(), (2.0,), (2.0, 1.5)]):
+        with suppress(Exception):
+            if jax.eval_shape(partial(function, *numbers), jnp.ones(SHAPE)).shape == SHAPE:
+                found.setdefault(name, partial(function, *numbers))
+    return found
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_elementwise_function_of_jax_ties_elements_together():
+    """A new release may build one from an operation that has no rule yet."""
+    functions = elementwise_functions()
+    tied = {name for name, f in functions.items() if np.not_equal(*analysed(f, 0, Using.ZEROS)[:2]).any()}
+    assert len(functions) > 120
+    # The inverses iterate until every element has converged.
+    assert tied <= {"softmax", "log_softmax", "betaincinv", "gammaincinv", "gammainccinv"}

@@ -62,3 +62,10 @@ def test_an_edit_changes_neither_an_earlier_program_nor_is_it_hidden_from_a_late
     np.testing.assert_array_equal(run_compiled(traced(place, data), INPUTS), 5 * INPUTS["x"])
     np.testing.assert_array_equal(run_compiled(earlier, INPUTS), INPUTS["x"])
     np.testing.assert_array_equal(jax.jit(lambda: jnp.sin(0.0) + data)(), data)  # nor from other code
+
+
+def test_a_while_loop_under_vmap_stops_apart_for_each_member():
+    halve = jax.vmap(lambda x: lax.while_loop(lambda x: x > 0.6, lambda x: x / 2, 1.5 * x))
+    np.testing.assert_array_equal(
+        run_compiled(trace(lambda given: halve(given["x"]), INPUTS), INPUTS), [0, 0.375, 0.375]
+    )
