@@ -16,8 +16,9 @@ from numpyro_vkf.frontend.data_hash import content, has_hash
 from numpyro_vkf.frontend.layout import Layout
 from numpyro_vkf.frontend.observations import ShortObservationsError
 from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
+from numpyro_vkf.frontend.snapshot import Snapshot
 from numpyro_vkf.frontend.tracing import MAX_LAG, TracedModel
-from numpyro_vkf.runtime.eager import is_concrete, is_sharded
+from numpyro_vkf.runtime.eager import is_concrete, is_sharded, require
 
 
 class Prototype(NamedTuple):
@@ -146,7 +147,12 @@ class Prototype(NamedTuple):
             return leaf.take(np.arange(sizes[chosen] + new[axis] - old[axis]).clip(max=sizes[chosen] - 1), axis=chosen)
 
         training = self.arguments.by_name(parser.model)
-        return arguments.replace(parser.model, {name: jax.tree.map(padded, training[name]) for name in left_out})
+        filled = {name: jax.tree.map(padded, training[name]) for name in left_out}
+        for name, value in filled.items():
+            alone = parser.trace(arguments.replace(parser.model, {name: value}), has_placeholders=True)
+            if set(missing) <= set(alone.metadata.named("latent")):
+                raise ModelError(f"`forecast` needs the argument '{name}', for the history and for the later steps.")
+        return arguments.replace(parser.model, filled)
 
     def _pairs(self, model: Callable, arguments: Arguments) -> dict[str, tuple[Any, Any]]:
         given = arguments.by_name(model)
@@ -166,11 +172,16 @@ class Prototype(NamedTuple):
         return not self._changed(model, arguments, with_options=False)
 
     def _require_same_covariates(self, model: Callable, arguments: Arguments, with_options: bool) -> None:
-        if is_concrete(arguments) and (changed := self._changed(model, arguments, with_options)):
-            raise ModelError(
-                "With no observations the guide answers for its training data, but the other arguments are not "
-                f"theirs: {changed} differ. Pass the observations too. For steps that have none yet, use `forecast`."
-            )
+        def validate(values: list[Any]) -> None:
+            remaining = iter(values)
+            known = arguments.map(lambda leaf: leaf if is_concrete(leaf) else next(remaining))
+            if changed := self._changed(model, known, with_options):
+                raise ModelError(
+                    "With no observations the guide answers for its training data, but the other arguments are not "
+                    f"theirs: {changed} differ. Pass the observations too. For later steps, use `forecast`."
+                )
+
+        require(validate, [leaf for leaf in jax.tree.leaves(arguments) if not is_concrete(leaf)])
 
 
 def _is_option(value: Any) -> bool:
@@ -182,11 +193,13 @@ def _extends(new: Any, old: Any, with_options: bool) -> bool:
     if _is_option(old):
         return not with_options or content(new) == content(old)
     if isinstance(old, dict) and isinstance(new, dict):
-        return all(_extends(new.get(key), value, with_options) for key, value in old.items())
+        return all(_extends(new.get(key), old.get(key), with_options) for key in new | old)
+    if callable(old) and jax.tree_util.all_leaves([old]):
+        return not with_options or Snapshot(new) == Snapshot(old)
     if isinstance(old, tuple) and isinstance(new, tuple):
         return len(old) == len(new) and all(_extends(*pair, with_options) for pair in zip(new, old))
     if new is None or not is_concrete(new):
         return new is None
-    if (shape := getattr(old, "shape", ())) and len(getattr(new, "shape", ())) == len(shape):
-        new = getattr(new, "iloc", new)[tuple(map(slice, shape))]
+    if hasattr(old, "ndim") and getattr(new, "ndim", None) == old.ndim:
+        new = getattr(new, "iloc", new)[tuple(map(slice, old.shape))]
     return content(new) == content(old)

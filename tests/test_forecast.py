@@ -171,6 +171,16 @@ def test_no_placeholders_are_needed_where_the_model_has_its_own_length():
         guide.forecast(KEY, params, x + 1, None, num_observed=14)
 
 
+def test_a_covariate_that_is_left_out_is_not_made_up():
+    def model(steps, x=None, y=None):
+        level = sample("level", dist.GaussianRandomWalk(STEP, steps))
+        sample("y", dist.Normal(level if x is None else level + x, NOISE), obs=y)
+
+    guide, params = fit(model, 14, np.linspace(0, 3, 14), noisy_walk(14))
+    with pytest.raises(ModelError, match="needs the argument 'x'"):
+        guide.forecast(KEY, params, 20, num_observed=14)
+
+
 def test_a_gap_in_the_history_must_still_be_masked():
     with pytest.raises(ModelError, match="'y' hold NaN"):
         forecast(AutoVKF(innovations_and_a_conditioned_scan), padded(noisy_walk(20), 13), num_observed=14)

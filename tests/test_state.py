@@ -17,7 +17,9 @@ from numpyro.infer import SVI, Predictive, Trace_ELBO
 
 from numpyro_vkf import AutoVKF, ModelError, ObservationLSTM, load, save
 from numpyro_vkf.diagnostics.fit import find_fit
-from numpyro_vkf.frontend.data_hash import content
+from numpyro_vkf.frontend.arguments import Arguments
+from numpyro_vkf.frontend.data_hash import content, data_hash
+from numpyro_vkf.online.forms import form_of
 from numpyro_vkf.reference import kalman_filter
 from tests.helpers import KEY, assert_close, draw_moments, elbo, fit, local_level, noisy_walk, unfitted
 
@@ -104,6 +106,73 @@ def test_an_option_and_a_closure_that_change_between_updates():
         assert guide.update(params, now, Y[10:11], factor).mean["z"][0] == pytest.approx(exact, abs=1e-4)
 
 
+class Settings:
+    def __init__(self):
+        self._sd = np.array([0.5])
+
+    @property
+    def sd(self):
+        return self._sd[0]
+
+
+def reaching(settings):
+    """Models that read `settings._sd` without naming it."""
+    prior = dist.Normal(0.0, settings._sd)
+
+    def with_an_attribute(y):
+        level(y, with_an_attribute.sd[0])
+
+    with_an_attribute.sd = settings._sd
+    return {
+        "a property": lambda y: level(y, settings.sd),
+        "vars": lambda y: level(y, *vars(settings).values()),
+        "a distribution": lambda y: level(y, prior.scale[0]),
+        "a handler": numpyro.handlers.scale(level, scale=settings._sd),
+        "a function's attribute": with_an_attribute,
+    }
+
+
+@pytest.mark.parametrize("way", reaching(Settings()))
+def test_update_sees_an_edit_however_the_model_reaches_it(way):
+    model = reaching(settings := Settings())[way]
+    before = form_of(Arguments((Y,), {}), (model,))
+    assert form_of(Arguments((Y,), {}), (model,)).constants == before.constants
+    settings._sd[0] = 5.0
+    assert form_of(Arguments((Y,), {}), (model,)).constants != before.constants
+
+
+def test_the_model_gets_its_dicts_in_their_own_order_and_its_options_themselves():
+    chosen = Settings.sd
+
+    def model(data, mode, **more):
+        assert mode is chosen and list(more) == ["b", "a"]
+        first, second = data.values()
+        level(first - 2 * second)
+
+    data, (guide, params) = {"z": Y + 2, "a": np.ones(STEPS)}, unfitted(model)
+    assert_answers_for(Y, guide, params, data, chosen, b=1, a=2)
+    now = guide.filter(params, {name: x[:-1] for name, x in data.items()}, chosen, b=1, a=2)
+    for piece in ({"z": Y[-1:] + 2, "a": np.ones(1)}, {"a": Y[-1:] + 2, "z": np.ones(1)}):
+        found = guide.update(params, now, piece, chosen, b=1, a=2).mean["z"][0]
+        assert found == pytest.approx(local_level(Y, 0.3, 0.5).mean[-1, 0], abs=1e-4)
+
+
+def test_other_arguments_with_no_observations():
+    def model(y, x, link=jnp.sin, prior=dist.Normal(0.0, 0.5), **options):  # noqa: B008
+        level(None if y is None else y + 0 * link(x), options.get("sd", prior.scale))
+
+    x = np.arange(1.0 * STEPS)
+    guide, params = fit(model, Y, x)
+    assert_answers_for(Y, guide, params, None, x, prior=dist.Normal(0.0, 0.5))
+    for options in ({"link": lambda x: x}, {"prior": dist.Cauchy(0.0, 0.5)}, {"sd": 9.0}):
+        with pytest.raises(ModelError, match="not theirs"):
+            guide.median(params, None, x, **options)
+    jitted = jax.jit(lambda x: guide.sample_posterior(KEY, params, None, x)["z"])
+    np.testing.assert_allclose(jitted(x), guide.sample_posterior(KEY, params)["z"], atol=1e-4)
+    with pytest.raises(Exception, match="not theirs"):
+        jax.block_until_ready(jitted(x + 1))
+
+
 def test_features_that_only_the_encoder_reads():
     def model(y, hint):
         level(y)
@@ -158,6 +227,12 @@ def test_training_data_are_known_by_all_of_their_content():
     calls = [(Y, 0.5), (jnp.asarray(Y), 0.5), (Y, 0.6), (Y + 1e-3 * (np.arange(STEPS) == 7), 0.5)]
     is_new = [find_fit(guide, params, args, {"step_sd": None}, None, 1, False).keeps_globals for args in calls]
     assert is_new == [False, False, True, True]
+
+    closed_over = Y.copy()
+    parser = AutoVKF(lambda x: level(closed_over, x.mean())).parser
+    hashes = [data_hash(parser.trace(Arguments.of((x,), {}))).tobytes() for x in (np.ones(3), jnp.ones(3))]
+    closed_over[7] += 1
+    assert hashes[0] == hashes[1] != data_hash(parser.trace(Arguments.of((np.ones(3),), {}))).tobytes()
 
 
 def test_a_masked_array_is_refused_unless_the_model_reads_its_mask():

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from numpyro_vkf.frontend.snapshot import Snapshot
 from numpyro_vkf.runtime.eager import own_copy
 
 _MOST_GUESSES = 64
@@ -25,15 +27,23 @@ class Arguments(NamedTuple):
     @staticmethod
     def of(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> "Arguments":
         """With their own copy of the data, which neither a later edit nor an earlier trace of them can affect."""
-        return jax.tree.map(_copied, Arguments(tuple(args), dict(kwargs or {})))
+        return Arguments(tuple(args), dict(kwargs or {})).map(_copied)
+
+    def map(self, function: Callable[[Any], Any]) -> "Arguments":
+        """`jax.tree.map`, but with each dict's keys in their own order, which a model may rely on."""
+        return _in_the_order_of(self, jax.tree.map(function, self))
+
+    def key_order(self) -> tuple:
+        """That of every dict in them."""
+        return *self.kwargs, _key_order([*self.args, *self.kwargs.values()])
 
     def bind(self, model: Callable) -> Callable[[], Any]:
         return partial(model, *self.args, **self.kwargs)
 
     def change(self, changes: dict[int, Callable[[Any], Any]]) -> "Arguments":
         """With a function applied to some of the leaves, by position."""
-        leaves, tree = jax.tree.flatten(self)
-        return jax.tree.unflatten(tree, [changes[i](x) if i in changes else x for i, x in enumerate(leaves)])
+        positions = itertools.count()
+        return self.map(lambda leaf: changes.get(next(positions), lambda same: same)(leaf))
 
     def at(self, axes: ArgumentAxes, index: np.ndarray) -> "Arguments":
         return self.change({position: partial(_take, index=index, axis=axis) for position, axis in axes.items()})
@@ -58,13 +68,34 @@ class Arguments(NamedTuple):
         return Arguments(bound.args, bound.kwargs)
 
 
+def _is_dict(node: Any) -> bool:
+    return type(node) in (dict, defaultdict)
+
+
+def _in_the_order_of(old: Any, new: Any) -> Any:
+    def reordered(old: Any, new: Any) -> Any:
+        if _is_dict(old):
+            for key in old:
+                new[key] = _in_the_order_of(old[key], new.pop(key))
+        return new
+
+    return jax.tree.map(reordered, old, new, is_leaf=_is_dict)
+
+
+def _key_order(tree: Any) -> tuple:
+    dicts = filter(_is_dict, jax.tree.leaves(tree, is_leaf=_is_dict))
+    return tuple((*node, _key_order(list(node.values()))) for node in dicts if node)
+
+
 def _copied(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return own_copy(leaf)
     if isinstance(leaf, np.ndarray):
         return leaf.copy()
+    if callable(leaf) or not Snapshot(leaf, every_attribute=True).arrays:  # an option may be compared by identity
+        return leaf
     try:
-        return leaf if callable(leaf) else copy.deepcopy(leaf)
+        return copy.deepcopy(leaf)
     except TypeError:  # it holds a lock or an open file, and so is no plain container of data
         return leaf
 

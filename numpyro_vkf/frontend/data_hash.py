@@ -4,6 +4,7 @@ Saved files hold these hashes, so they must never change.
 """
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,8 +13,9 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from numpyro_vkf.frontend.arguments import Arguments
+from numpyro_vkf.frontend.snapshot import Snapshot
 from numpyro_vkf.frontend.tracing import TracedModel
-from numpyro_vkf.runtime.eager import is_sharded
+from numpyro_vkf.runtime.eager import is_concrete, is_sharded
 
 HASH_BYTES, _FORMAT_3_BYTES = 16, 6
 
@@ -58,7 +60,8 @@ def content(value: Any, depth: int = 8) -> Any:
             return array.shape, _checksums(array) if is_numeric else str(array.tolist())
     leaves, tree = jax.tree.flatten(value)
     if not jax.tree_util.treedef_is_leaf(tree) and depth:
-        return str(tree) if isinstance(value, dict) else len(leaves), [content(leaf, depth - 1) for leaf in leaves]
+        kind = str(tree) if isinstance(value, dict) else "" if isinstance(value, list | tuple) else type(value).__name__
+        return kind or len(leaves), [content(leaf, depth - 1) for leaf in leaves]
     if callable(value) or not depth:
         return getattr(value, "__qualname__", type(value).__qualname__)
     slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
@@ -66,12 +69,20 @@ def content(value: Any, depth: int = 8) -> Any:
     return content(dict(fields), depth - 1) if fields else repr(value)
 
 
+def _contents(arrays: Iterable[Any]) -> set[str]:
+    return {repr(content(array)) for array in arrays if array.size > 1 and is_concrete(array)}
+
+
 def data_hash(traced: TracedModel) -> np.ndarray:
-    """Of the model's arguments, options included. If none holds an array, of the arrays that it closes over too."""
+    """Of the model's arguments, options included, and of the arrays that it closes over."""
     described = [(name, content(value)) for name, value in traced.arguments.by_name(traced.function).items()]
-    if not any(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(traced.arguments)):
-        closed_over = {repr(content(array)) for array in traced.program.arrays if array.size > 1}
-        described.append(("", sorted(closed_over - {repr(content(x)) for x in traced.metadata.indices.values()})))
+    given = [leaf for leaf in jax.tree.leaves(traced.arguments) if getattr(leaf, "shape", ())]
+    # What the model computes from its arguments is a constant of its program or not, as they are NumPy's or JAX's.
+    closed_over = _contents(Snapshot(traced.function).arrays if given else traced.program.arrays)
+    if given and closed_over:
+        closed_over = (closed_over & _contents(traced.program.arrays)) - _contents(given)
+    if closed_over := closed_over - _contents(traced.metadata.indices.values()):
+        described.append(("", sorted(closed_over)))
     return np.frombuffer(hashlib.sha256(repr(described).encode()).digest()[:HASH_BYTES], np.uint8)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jax
@@ -87,13 +87,18 @@ class TracedModel:
             raise no_state(self.metadata)
         return [carry for carry in carries if abs(carry.shape[0] - length) <= MAX_LAG and carry.is_float]
 
+    @cached_property
+    def _describe(self) -> Callable[[str, tuple[bool, ...]], Family]:
+        shapes, sites = self.program.shapes.densities, self.metadata.sites
+        return cache(lambda name, moves: describe(shapes[name], moves, sites[name].kind == "latent"))
+
     def families(self, moving: Collection[str]) -> dict[str, Family]:
         """The family of every density that depends on a site in `moving`."""
         families = {}
-        for name, shapes in self.program.shapes.densities.items():
-            moves = [not x.isdisjoint(moving) for x in jax.tree.leaves(self.program.sources.densities[name])]
+        for name, sources in self.program.sources.densities.items():
+            moves = tuple(not x.isdisjoint(moving) for x in jax.tree.leaves(sources))
             try:
-                family = describe(shapes, moves, self.metadata.sites[name].kind == "latent") if any(moves) else None
+                family = self._describe(name, moves) if any(moves) else None
             except AttributeError as error:
                 raise ModelError(
                     f"The distribution of site '{name}' loses an attribute when JAX rebuilds it ({error}). List its "

@@ -42,8 +42,8 @@ class Updater:
         example: tuple[Params, FilterState, Arguments],
     ) -> None:
         self._names, self._levels, self._constants = names, levels, form.constants
-        params, state, piece = jax.tree.map(_stand_in, example)
-        self._piece, self._components = Arguments.of(*piece), None
+        params, state = jax.tree.map(_stand_in, example[:2])
+        self._piece, self._components = Arguments.of(*example[2].map(_stand_in)), None
         with jax.core.eval_context():
             self._pieces = Pieces(self._piece, parser, hints)
             q = self._variational(self._pieces.made_up, params)

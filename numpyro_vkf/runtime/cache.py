@@ -24,9 +24,9 @@ class Cache(Generic[Value]):
     def get(self, key: Hashable | None, compute: Callable[[], Value]) -> Value:
         """The value for `key`, which must determine it in full. Nothing is kept under a key of None."""
         with self._lock:
-            if key in self._values:
+            if (found := self._values.get(key)) is not None:
                 self._values.move_to_end(key)
-                return self._values[key]
+                return found
         value = compute()
         if key is not None:
             with self._lock:
