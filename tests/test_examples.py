@@ -74,7 +74,7 @@ def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
 
 def test_volatility(tmp_path):
     printed = run("examples/volatility.py", "--quick", cwd=tmp_path)
-    print(printed)
+    # It is 96.8: returns have a longer left tail than the model, and it is trained on one calm year.
     assert 96 < float(re.search(r"covered ([\d.]+)%", printed)[1]) < 100
     assert {path.name for path in (tmp_path / "volatility_output").iterdir()} == {"guide.npz", "volatility.png"}
 

@@ -1,4 +1,4 @@
-"""Flattens a jaxpr into a list of equations, with every constant hoisted out. The only module that reads jaxprs."""
+"""Flattens a jaxpr into a list of equations, with its data hoisted out. The only module that reads jaxprs."""
 
 import hashlib
 import sys
@@ -15,6 +15,8 @@ from jax.extend.core import Literal
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}  # and the parameter that holds the body
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+# Formulas are full of small halves. Left in the code, where XLA folds them, they save a sixth of its time.
+_FOLDED = frozenset(x / 2 for x in range(-64, 65))
 
 
 class Equation(NamedTuple):
@@ -84,7 +86,7 @@ class Graph:
     types: tuple[jax.ShapeDtypeStruct, ...] = field(compare=False)  # of each variable
     arrays: tuple[int, ...] = field(compare=False)  # the variables that hold hoisted arrays
     scalars: tuple[int, ...] = field(compare=False)  # and hoisted floats
-    literals: dict[int, Any] = field(compare=False)  # integers and infinities, which are part of the structure
+    literals: dict[int, Any] = field(compare=False)  # integers, `_FOLDED` and infinities: part of the structure
     inputs: dict[str, Any] = field(compare=False)  # pytrees, with a variable for each leaf
     outputs: Any = field(compare=False)
     output_shapes: Any = field(compare=False)
@@ -107,7 +109,7 @@ class _Builder:
         variable = self.variable(aval)
         if aval.shape or isinstance(value, jax.Array):
             self.arrays[variable] = value
-        elif aval.dtype == jnp.result_type(float) and np.isfinite(value):
+        elif aval.dtype == jnp.result_type(float) and np.isfinite(value) and float(value) not in _FOLDED:
             self.scalars[variable] = float(value)
         else:
             self.literals[variable] = np.array(value, aval.dtype)

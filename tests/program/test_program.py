@@ -39,12 +39,12 @@ def traced(place, data):
 @pytest.mark.parametrize("kind", [np.array, jnp.array, lambda values: values[1]], ids=["NumPy", "JAX", "float"])
 @pytest.mark.parametrize("place", PLACES)
 def test_other_data_give_another_digest_and_their_own_values_and_slopes(place, kind):
-    first, again, other = (kind([1.0, x, 3.0]) for x in (2.0, 2.0, 7.0))
+    first, again, other = (kind([1.0, x, 3.0]) for x in (2.2, 2.2, 7.7))
     programs = [traced(place, data) for data in (first, again, other)]
     assert programs[0].digest() == programs[1].digest() != programs[2].digest()
     for program, data in zip(programs, (first, again, other)):
         value, slope = jax.jvp(lambda given, p=program: run_compiled(p, given), (INPUTS,), (INPUTS,))
-        np.testing.assert_allclose([value, slope], [INPUTS["x"] * data] * 2)
+        np.testing.assert_allclose([value, slope], [INPUTS["x"] * data] * 2, rtol=1e-6)
 
 
 @pytest.mark.parametrize("place", list(PLACES)[:-1])
