@@ -141,6 +141,10 @@ def test_update_sees_an_edit_however_the_model_reaches_it(way):
     assert form_of(Arguments((Y,), {}), (model,)).constants != before.constants
 
 
+def test_update_does_not_look_inside_other_libraries():
+    assert len(form_of(Arguments((Y,), {}), (lambda y: pytest.approx(optax.adam(y)),)).structure) < 20
+
+
 def test_the_model_gets_its_dicts_in_their_own_order_and_its_options_themselves():
     chosen = Settings.sd
 

@@ -21,9 +21,14 @@ def _names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*(_names_in(x) for x in code.co_consts if isinstance(x, CodeType)))
 
 
-def _is_from_a_library(value: Any) -> bool:
+def _package_of(value: Any) -> str:
     module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    return str(module).partition(".")[0] in _LIBRARIES
+    return str(module).partition(".")[0]
+
+
+@lru_cache(maxsize=1024)
+def _is_installed(package: str) -> bool:
+    return package != "__main__" and "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
 
 
 def _contents(cell: CellType) -> Any:
@@ -41,6 +46,7 @@ class Snapshot:
         self.constants: list[Any] = []  # the content of each float and array
         self.arrays: list[Any] = []
         self._names = {"__call__", *(_READ_EVERY_ATTRIBUTE if every_attribute else ())}
+        self._own = ""  # the package of the first function that is not NumPyro's or JAX's
         self._seen: dict[int, Any] = {}
         self._objects: list[tuple[Any, set[str]]] = []  # their attributes, and those of them that were taken
         self._add(values)
@@ -52,6 +58,10 @@ class Snapshot:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Snapshot) and (self.structure, self.constants) == (other.structure, other.constants)
 
+    def _is_from_a_library(self, value: Any) -> bool:
+        package = _package_of(value)
+        return package in _LIBRARIES or (package != self._own and _is_installed(package))
+
     def _wanted(self, attributes: Any) -> set[str]:
         if self._names.isdisjoint(_READ_EVERY_ATTRIBUTE):
             return self._names & attributes.keys()
@@ -59,7 +69,7 @@ class Snapshot:
 
     def _add(self, value: Any) -> None:
         kind = type(value)
-        if kind in _PLAIN or (kind is ModuleType and _is_from_a_library(value)):
+        if kind in _PLAIN or (kind is ModuleType and self._is_from_a_library(value)):
             self.structure.append(value)
         elif isinstance(value, jax.Array):
             self.structure.append(value.shape)
@@ -79,9 +89,11 @@ class Snapshot:
     def _reached_by(self, function: FunctionType) -> list[Any]:
         self.structure.append(id(function.__code__))  # its hash is slow, so `constants` keeps it alive instead
         self.constants.append(function.__code__)
-        if _is_from_a_library(function):
+        if (package := _package_of(function)) in _LIBRARIES:
             return []
-        names, scope = _names_in(function.__code__), function.__globals__
+        self._own = self._own or package
+        # Another library's function may close over the user's data, but its globals are its own.
+        names, scope = _names_in(function.__code__), {} if self._is_from_a_library(function) else function.__globals__
         self._names.update(names)
         own = function.__defaults__ or (), (function.__kwdefaults__ or {}).values(), vars(function).values()
         return [*map(_contents, function.__closure__ or ()), *(scope[x] for x in names if x in scope), *chain(*own)]
@@ -101,14 +113,17 @@ class Snapshot:
             return value.__func__, value.__self__
         if isinstance(value, Messenger):
             return [vars(value)]
-        if callable(value) and hasattr(value, "__wrapped__"):  # such as a jitted function
+        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # such as a jitted function
             return [value.__wrapped__]
-        if _is_from_a_library(value) and not jax.tree_util.all_leaves([value]):  # such as a distribution
+        if isinstance(value, type) and self._is_from_a_library(value):
+            self.structure.append(value)
+            return ()
+        if self._is_from_a_library(value) and not jax.tree_util.all_leaves([value]):  # such as a distribution
             return jax.tree.leaves(value)
         is_code = callable(value) or isinstance(value, ModuleType)
-        if not (is_code and _is_from_a_library(value)) and hasattr(value, "__dict__"):
+        if not (is_code and _package_of(value) in _LIBRARIES) and hasattr(value, "__dict__"):
             owners = [value] if isinstance(value, ModuleType | type) else [value, *type(value).__mro__[:-1]]
-            self._objects += [(vars(x), set()) for x in owners if x is value or not _is_from_a_library(x)]
+            self._objects += [(vars(x), set()) for x in owners if x is value or not self._is_from_a_library(x)]
             return ()
         if slots := getattr(type(value), "__slots__", ()):
             return [getattr(value, name, None) for name in slots]
