@@ -75,7 +75,7 @@ def plan_chunks(parser: Parser, traced: TracedModel, hints: Hints, limit: int) -
             except MODEL_COMPLAINTS:
                 continue
             parsed = parser.structure(part, hints).parsed
-            if parsed.layout.series_plates[:1] == (plate,):
+            if parsed.layout.series_plates[:1] == (plate,) and parsed.ssm.hmm is None:
                 return Chunks(arguments, axes, site_axes, parsed.ssm, total, size)
             break
     return None

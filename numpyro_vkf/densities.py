@@ -13,6 +13,7 @@ from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
+from numpyro_vkf.program.program import Program
 from numpyro_vkf.solvers.linalg import solve_lower
 
 
@@ -27,6 +28,33 @@ class Density(NamedTuple):
     weight: Array  # zero where an observation is masked
     offset: Any = 0.0
     magnitude: Any = 0.0  # of the numbers that the residual is a difference of
+
+
+class Summand(dist.Distribution):
+    """One of the arrays that a factor adds up: a `program` of its value, its other `operands` and its `weight`."""
+
+    support = constraints.real
+    pytree_data_fields = ("program", "operands", "weight")
+    pytree_aux_fields = ("is_of_a_residual",)
+
+    def __init__(self, program: Program, operands: list[Any], weight: Array, is_of_a_residual: bool) -> None:
+        self.program, self.operands, self.weight, self.is_of_a_residual = program, operands, weight, is_of_a_residual
+        super().__init__(program.shapes.shape, validate_args=False)
+
+    def log_prob(self, value: Array) -> Array:
+        return self.program.run({"value": value, "operands": self.operands, "weight": self.weight})
+
+
+def factor_density(log_factor: Array) -> Density:
+    """As `numpyro.factor` gives."""
+    return Density(dist.Unit(log_factor, validate_args=False), jnp.zeros((*log_factor.shape, 0)), jnp.ones(()))
+
+
+def is_given_as_a_density(fn: Any) -> bool:
+    """Whether it is a distribution over arrays that may hide a chain, which only its `log_prob` would show."""
+    owner = next(cls for cls in type(fn).__mro__ if "log_prob" in vars(cls))
+    may_wrap_a_chain = type(fn) in (dist.TransformedDistribution, dist.EulerMaruyama)
+    return bool(fn.event_dim) and (may_wrap_a_chain or not owner.__module__.startswith("numpyro."))
 
 
 def has_density_of(fn: Any, *classes: type) -> bool:
@@ -73,13 +101,13 @@ def latent_density(fn: Any, unconstrained: Array, offset: Any = 0.0) -> Density:
     return _centred(Density(fn, unconstrained, jnp.ones(()), offset))
 
 
-def _with_loc(fn: Any, change: Callable[[Any], Any]) -> Any:
+def with_loc(fn: Any, change: Callable[[Any], Any]) -> Any:
     """A copy with its `loc` changed. A distribution that wraps another holds a second copy of it there."""
     fn = copy.copy(fn)
     fn.loc = change(fn.loc)
     for name, inner in list(inner_distributions(fn)):
         if getattr(fn, name) is inner and "loc" in vars(inner):
-            setattr(fn, name, _with_loc(inner, change))
+            setattr(fn, name, with_loc(inner, change))
     return fn
 
 
@@ -90,7 +118,7 @@ def _is_shift_invariant(tree: Any) -> bool:
         try:
             fn = jax.tree.unflatten(tree, np.linspace(0.6, 0.9, tree.num_leaves))
             residuals = np.array([-1.3, 0.4, 2.1])
-            each = [_with_loc(fn, partial(np.full_like, fill_value=x)).log_prob(x + residuals) for x in (0, 0.7, -2)]
+            each = [with_loc(fn, partial(np.full_like, fill_value=x)).log_prob(x + residuals) for x in (0, 0.7, -2)]
         except (TypeError, ValueError, IndexError, AttributeError):  # it needs parameters of some other form
             return False
     return all(np.allclose(found, each[0], atol=1e-4) for found in each)
@@ -98,6 +126,8 @@ def _is_shift_invariant(tree: Any) -> bool:
 
 def is_location_family(fn: Any) -> bool:
     """Whether the density depends on the value and on `loc` only through their difference."""
+    if isinstance(fn, Summand):
+        return fn.is_of_a_residual
     is_real = fn.support in (constraints.real, constraints.real_vector)
     if not is_real or "loc" not in vars(fn) or isinstance(fn, dist.TransformedDistribution):
         return False
@@ -114,7 +144,7 @@ def _centred(density: Density) -> Density:
         scale = jnp.diagonal(fn.scale_tril, axis1=-2, axis2=-1)
         residual = solve_lower(fn.scale_tril / scale[..., None, :], residual[..., None])[..., 0]
         return density._replace(fn=dist.Normal(0.0, scale), value=residual, weight=density.weight[..., None])
-    return density._replace(fn=_with_loc(fn, lambda loc: jnp.zeros(jnp.shape(loc))), value=residual)
+    return density._replace(fn=with_loc(fn, lambda loc: jnp.zeros(jnp.shape(loc))), value=residual)
 
 
 def log_density(density: Density, is_latent: bool) -> Array:
@@ -122,7 +152,7 @@ def log_density(density: Density, is_latent: bool) -> Array:
     fn, value = copy.copy(density.fn), density.value
     fn._validate_args = False
     with jax.default_matmul_precision("highest"):
-        if not is_latent or fn.support.is_discrete:
+        if not is_latent or isinstance(fn, Summand | dist.Unit) or fn.support.is_discrete:
             return fn.log_prob(value) + density.offset
         transform = biject_to(fn.support)
         constrained = transform(value)

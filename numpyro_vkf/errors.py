@@ -1,5 +1,12 @@
 """The errors that stand in for a wrong posterior. Each message names the cause and the remedy."""
 
+from collections.abc import Collection
+
+
+def quoted(names: Collection[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join([f"'{name}'" for name in list(names)[:6]] + ["..."] * (len(names) > 6))
+
 
 class ModelError(ValueError):
     """The model, or the data given to it, is outside what `AutoVKF` can serve.

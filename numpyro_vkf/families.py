@@ -1,8 +1,9 @@
 """Linear predictors: the few unconstrained numbers per element through which the path enters a site's density."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
 from numpyro_vkf.densities import Density, has_density_of, inner_distributions, is_location_family, log_density
+from numpyro_vkf.grid import Block, Scatter
+from numpyro_vkf.program.degrees import AFFINE, EXPONENTIAL, LOGISTIC, OTHER, Degree
 from numpyro_vkf.program.program import trace
 
 # Families whose log density is concave in their residual, and in any one of their unconstrained parameters.
@@ -31,6 +34,8 @@ _CONCAVE = (
     dist.Exponential,
 )
 
+_STATIC = {"static": True}
+
 
 class Leaf(NamedTuple):
     """An array in a `Density` that depends on the path."""
@@ -39,6 +44,11 @@ class Leaf(NamedTuple):
     kind: str  # how it is unconstrained: a key of _BIJECTIONS, or "residual"
     event_shape: tuple[int, ...]
     is_scale: bool
+
+    @property
+    def linear_degree(self) -> Degree:
+        """The one that its link turns into an affine linear predictor."""
+        return {"positive": EXPONENTIAL, "simplex": EXPONENTIAL, "unit": LOGISTIC}.get(self.kind, AFFINE)
 
 
 _BIJECTIONS = {
@@ -68,6 +78,11 @@ class Family:
     def is_scale(self) -> tuple[bool, ...]:
         return tuple(leaf.is_scale for leaf in self.leaves for _ in range(math.prod(leaf.event_shape)))
 
+    def has_linear_predictors(self, degrees: Sequence[Any]) -> bool:
+        """Whether they are affine, given an array of degrees for each of the density's leaves."""
+        each = [(degrees[leaf.position], leaf.linear_degree) for leaf in self.leaves]
+        return all(((found <= OTHER) | (found == wanted)).all() for found, wanted in each)
+
     def predictors(self, density: Density) -> Array:
         """(*elements, k), and zero where an element is masked."""
         arrays, parts = jax.tree.leaves(density), []
@@ -78,6 +93,15 @@ class Family:
         if self.is_standardised:
             joined = joined / jnp.asarray(density.fn.scale)[..., None]
         return jnp.where(self.weight(density)[..., None] > 0, joined, 0.0)
+
+    def pick(self, densities: Density, choose: Callable[[Array], Array]) -> Density:
+        """One density from several on axis 0. `choose` takes (several, *elements, ...) to (*elements, ...)."""
+        arrays, tree = jax.tree.flatten(densities)
+        picked = [array[0] for array in arrays]
+        for leaf in self.leaves:
+            whole = jax.vmap(partial(jnp.broadcast_to, shape=self.shape + leaf.event_shape))(arrays[leaf.position])
+            picked[leaf.position] = choose(whole)
+        return jax.tree.unflatten(tree, picked)
 
     def units(self, density: Density) -> Array:
         """A change in each predictor that the density would notice: (*elements, k)."""
@@ -108,24 +132,38 @@ class Family:
         weight = self.weight(density)
         return jnp.where(weight > 0, weight * log_density(self._moved(density, predictors), self.is_latent), 0.0)
 
-    def redraw(self, density: Density, predictors: Array, key: Array) -> Array:
-        """How far a fresh draw lies above each element's value: (*elements, *event)."""
-        fn, value, *_ = self._moved(density, predictors)
-        _set_batch_shape(fn, self.shape)
+    def redraw(self, density: Density, predictors: Array | None, key: Array) -> Array:
+        """How far a fresh draw lies above each element's value: (*elements, *event). With None, nothing is moved."""
+        fn, value, *_ = jax.tree.map(jnp.asarray, density) if predictors is None else self._moved(density, predictors)
+        set_batch_shape(fn, self.shape)
         drawn = biject_to(fn.support).inv(fn.sample(key)) if self.is_latent else fn.sample(key)
         return 1.0 * drawn - value
 
 
-def _set_batch_shape(fn: Any, shape: tuple[int, ...]) -> None:
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Term:
+    """A density whose elements each belong to one cell of the grid."""
+
+    placement: Block | Scatter
+    family: Family = field(metadata=_STATIC)
+    is_affine: bool = field(default=False, metadata=_STATIC)  # its distribution's parameters are affine in the path
+    is_curved: bool = field(
+        default=False, metadata=_STATIC
+    )  # not even their logs or logits, the linear predictors, are
+    has_sampler: bool = field(default=True, metadata=_STATIC)  # a factor or a summand has none
+
+
+def set_batch_shape(fn: Any, shape: tuple[int, ...]) -> None:
     """Stacking and moving change a distribution's parameters, but not the shapes that its samplers go by."""
     fn._batch_shape = shape
     for name, inner in inner_distributions(fn):
         own = _is_component(fn, name) + max(0, fn.event_dim - inner.event_dim) * (name != "_mixing_distribution")
-        _set_batch_shape(inner, shape + inner.batch_shape[len(inner.batch_shape) - own :])
+        set_batch_shape(inner, shape + inner.batch_shape[len(inner.batch_shape) - own :])
 
 
-def _is_component(fn: Any, field: str) -> bool:
-    return isinstance(fn, dist.MixtureSameFamily) and field == "_component_distribution"
+def _is_component(fn: Any, attribute: str) -> bool:
+    return isinstance(fn, dist.MixtureSameFamily) and attribute == "_component_distribution"
 
 
 def _unconstrain(kind: str, value: Array) -> Array:
@@ -143,7 +181,7 @@ def _constrain(kind: str, value: Array) -> Array:
     return value if kind == "residual" else biject_to(_BIJECTIONS[kind])(value)
 
 
-def _kind(constraint: Any) -> str:
+def constraint_kind(constraint: Any) -> str:
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint
     if constraint in (constraints.positive, constraints.nonnegative):
@@ -161,7 +199,7 @@ def _parameters(fn: Any, extra_dims: int = 0) -> dict[int, tuple[str, int, bool]
         if name not in type(fn).gather_pytree_data_fields():
             continue
         if isinstance(value, int) and name in declared and not constraints.is_dependent(declared[name]):
-            found[value] = (_kind(declared[name]), declared[name].event_dim + extra_dims, name != "loc")
+            found[value] = (constraint_kind(declared[name]), declared[name].event_dim + extra_dims, name != "loc")
     for name, inner in inner_distributions(fn):
         found |= _parameters(inner, extra_dims + _is_component(fn, name) + getattr(fn, "reinterpreted_batch_ndims", 0))
     return found
@@ -169,6 +207,23 @@ def _parameters(fn: Any, extra_dims: int = 0) -> dict[int, tuple[str, int, bool]
 
 def _broadcasts(shape: tuple[int, ...], into: tuple[int, ...]) -> bool:
     return len(shape) <= len(into) and all(size in (1, full) for size, full in zip(shape[::-1], into[::-1]))
+
+
+def _event_axes(shapes: Density, is_latent: bool) -> dict[int, tuple[str, int, bool]]:
+    """As `_parameters`, for the leaves of a whole density."""
+    arrays, tree = jax.tree.flatten(shapes)
+    positions, fn = jax.tree.unflatten(tree, range(len(arrays))), shapes.fn
+    value_rank = fn.event_dim
+    if is_latent and not fn.support.is_discrete and value_rank > 1:
+        value_rank = len(biject_to(fn.support).inverse_shape(fn.event_shape))
+    kind = "residual" if is_location_family(fn) else "real"
+    return _parameters(positions.fn) | {positions.value: (kind, value_rank, False)}
+
+
+def event_ranks(shapes: Density, is_latent: bool) -> list[int]:
+    """For each leaf, how many of its last axes belong to one element."""
+    known = _event_axes(shapes, is_latent)
+    return [known[i][1] if i in known else 0 for i in range(len(jax.tree.leaves(shapes)))]
 
 
 def describe(shapes: Density, moves: Sequence[bool], is_latent: bool) -> Family:
@@ -179,13 +234,8 @@ def describe(shapes: Density, moves: Sequence[bool], is_latent: bool) -> Family:
         return log_density(jax.tree.unflatten(tree, [leaves[str(i)] for i in range(len(arrays))]), is_latent)
 
     program = trace(from_leaves, {str(i): array for i, array in enumerate(arrays)})
-    positions, fn = jax.tree.unflatten(tree, range(len(arrays))), shapes.fn
-    parameters = _parameters(positions.fn)
+    fn, parameters = shapes.fn, _event_axes(shapes, is_latent)
     is_location = is_location_family(fn)
-    value_rank = fn.event_dim
-    if is_latent and not fn.support.is_discrete and value_rank > 1:
-        value_rank = len(biject_to(fn.support).inverse_shape(fn.event_shape))
-    parameters[positions.value] = ("residual" if is_location else "real", value_rank, False)
 
     shape, leaves = jnp.broadcast_shapes(program.shapes.shape, shapes.weight.shape), []
     for position, array in enumerate(arrays):

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from numpyro_vkf.solvers.linalg import matmul, semidefinite_cholesky, total, triangularise
 
@@ -18,6 +18,7 @@ class Axes(NamedTuple):
     time: int | None
     first_step: int
     series: tuple[int, ...] = ()
+    stride: int = 1  # steps from one entry to the next, as from one quarter to the next on a grid of months
 
 
 @jax.tree_util.register_static
@@ -31,8 +32,12 @@ class Block:
 
     @property
     def steps(self) -> slice:
-        length = 1 if self.axes.time is None else self.shape[self.axes.time]
-        return slice(self.axes.first_step, self.axes.first_step + length)
+        first, stride = self.axes.first_step, self.axes.stride
+        return slice(first, first + stride * (self._length - 1) + 1, stride if stride > 1 else None)
+
+    @property
+    def _length(self) -> int:
+        return 1 if self.axes.time is None else self.shape[self.axes.time]
 
     @property
     def has_later_steps(self) -> bool:
@@ -42,8 +47,7 @@ class Block:
     @property
     def packed_shape(self) -> tuple[int, int, int]:
         """(its steps, series, elements in each cell)."""
-        length = self.steps.stop - self.steps.start
-        return length, self.grid[1], math.prod(self.shape) // (length * self.grid[1])
+        return self._length, self.grid[1], math.prod(self.shape) // (self._length * self.grid[1])
 
     @property
     def _order(self) -> list[int]:
@@ -61,11 +65,19 @@ class Block:
 
     def pad(self, x: Array) -> Array:
         """From its own steps to all steps."""
-        return jnp.pad(x, [(self.steps.start, self.grid[0] - self.steps.stop)] + [(0, 0)] * (x.ndim - 1))
+        in_time = self.steps.start, self.grid[0] - self.steps.stop, self.axes.stride - 1
+        return lax.pad(x, np.zeros((), x.dtype), [in_time] + [(0, 0, 0)] * (x.ndim - 1))
 
     def gather(self, cells: Array) -> Array:
         """Each element's cell: (steps, series, ...) -> (*shape, ...)."""
         return self.unpack(jnp.broadcast_to(cells[self.steps, :, None], self.packed_shape + cells.shape[2:]))
+
+    def product(self, matrices: Array, cells: Array) -> Array:
+        """Each element's matrix times its cell's: (*shape, k, d) and (steps, series, d, r) -> (*shape, k, r)."""
+        if self.packed_shape[2] == 1:
+            return matmul(matrices, self.gather(cells))
+        stacked = matmul(self.pack(matrices).reshape(*self.packed_shape[:2], -1, matrices.shape[-1]), cells[self.steps])
+        return self.unpack(stacked.reshape(*self.packed_shape, matrices.shape[-2], cells.shape[-1]))
 
     def total(self, x: Array) -> Array:
         """The sum over each cell's elements: (*shape, ...) -> (steps, series, ...)."""
@@ -93,9 +105,44 @@ class Scatter:
     def gather(self, cells: Array) -> Array:
         return cells.reshape(-1, *cells.shape[2:])[self.cell]
 
+    def product(self, matrices: Array, cells: Array) -> Array:
+        return matmul(matrices, self.gather(cells))
+
     def total(self, x: Array) -> Array:
         trailing = x.shape[self.cell.ndim :]
         return jnp.zeros((math.prod(self.grid), *trailing), x.dtype).at[self.cell].add(x).reshape(self.grid + trailing)
 
     def rows(self, rows: Array) -> Array:
         return semidefinite_cholesky(self.total(matmul(rows.mT, rows)))
+
+
+def element_times(placement: Block | Scatter) -> Array:
+    """The time index of each element."""
+    return placement.gather(jnp.broadcast_to(jnp.arange(placement.grid[0])[:, None], placement.grid))
+
+
+class StepSite(NamedTuple):
+    """A path or deterministic site whose every element follows from one cell."""
+
+    name: str
+    block: Block
+    is_affine: bool
+
+
+class StateSlice(NamedTuple):
+    """Where a site or a carry lies in a path."""
+
+    name: str
+    block: Block
+    start: int
+
+    @property
+    def components(self) -> slice:
+        return slice(self.start, self.start + self.block.packed_shape[2])
+
+    @property
+    def index(self) -> tuple[slice, slice, slice]:  # type: ignore[override]
+        return self.block.steps, slice(None), self.components
+
+    def read(self, path: Any) -> Array:
+        return self.block.unpack(path[self.index])

@@ -15,7 +15,6 @@ from numpyro_vkf.approximation.gaussian import Approximation, approximate
 from numpyro_vkf.argument_checks import count_draws, require_integer, require_levels
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.frontend.arguments import Arguments
-from numpyro_vkf.frontend.forecasting import split
 from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
 from numpyro_vkf.frontend.sites import is_under_renyi_elbo
 from numpyro_vkf.frontend.tracing import TracedModel
@@ -28,8 +27,9 @@ from numpyro_vkf.runtime.eager import eagerly, is_concrete
 from numpyro_vkf.trained import Caches, Trained
 from numpyro_vkf.variational.encoders.base import Encoder
 from numpyro_vkf.variational.encoders.correction import CorrectionLSTM
-from numpyro_vkf.variational.family import Variational, sampler, sites_of, standard_noise
+from numpyro_vkf.variational.family import Variational, sampler, standard_noise
 from numpyro_vkf.variational.params import ParamNames, Params
+from numpyro_vkf.variational.resampling import sites_of
 
 
 class AutoVKF(AutoGuide):
@@ -46,7 +46,7 @@ class AutoVKF(AutoGuide):
     answers for the data of its latest `svi.init`.
 
     Args:
-        model: A NumPyro model with a latent time series.
+        model: A NumPyro model whose latent sites are continuous, or are globals and a chain of regimes.
         encoder: `CorrectionLSTM()` by default, or an `ObservationLSTM`.
         local_sites: Sites to infer afresh for each series, in a model with no series plate.
         prefix: Starts the name of each of the guide's params.
@@ -273,8 +273,8 @@ class AutoVKF(AutoGuide):
 
         The arguments cover the history and the future together. `num_observed` counts along the argument that holds
         the observations, whose later entries are placeholders and may be anything. Where the observations index the
-        path, as in `level[month]`, it counts the path's steps. If the model takes its length from another argument,
-        the observations may be None: the history is then the training data.
+        path, as in `level[month]`, it counts the path's steps, unless each reads several of them. If the model takes
+        its length from another argument, the observations may be None: the history is then the training data.
 
         Each result is (*sample_shape, *site's shape) with only the later steps on its time axis.
         Sites that have no time axis, such as the globals, come whole.
@@ -291,8 +291,7 @@ class AutoVKF(AutoGuide):
 
         def job(traced: TracedModel, first: int) -> dict[str, Array]:
             with jax.core.eval_context():
-                data = trained.parse(self.parser.trace(traced.arguments, has_placeholders=True))
-                history, later = split(data, int(num_observed), self.encoder.inputs)
+                history, later = trained.split_forecast(traced.arguments, int(num_observed))
 
             def keep(draws: dict[str, Array]) -> dict[str, Array]:
                 return {name: jax.tree.map(lambda x, i=index: x[:, *i], draws[name]) for name, index in later.items()}

@@ -11,10 +11,11 @@ from jax import Array
 
 from numpyro_vkf.approximation.gaussian import Approximation, approximate
 from numpyro_vkf.approximation.validation import smoother_info, validate_smoother
+from numpyro_vkf.frontend.in_order import check_filter
 from numpyro_vkf.frontend.parser import DataSet
-from numpyro_vkf.frontend.refusals import check_filter
-from numpyro_vkf.online.filtering import Extent, gaussian_sum_filter
-from numpyro_vkf.online.results import Filtered
+from numpyro_vkf.online.filtering import gaussian_sum_filter
+from numpyro_vkf.online.regimes import regime_filter
+from numpyro_vkf.online.results import Extent, Filtered
 from numpyro_vkf.online.validation import validate_filter
 from numpyro_vkf.runtime.cache import Cache
 from numpyro_vkf.runtime.eager import eagerly, is_concrete, is_on_host, require
@@ -76,20 +77,21 @@ class Posterior:
 
     def quantiles(self, levels: Any) -> Sites:
         """From fixed draws in antithetic pairs."""
-        affordable = _SUMMARY_NUMBERS // int(np.prod(self.data.ssm.shape)) // 2 * 2
+        affordable = _SUMMARY_NUMBERS // int(np.prod(self.data.ssm.grid) * self.data.ssm.shape[2]) // 2 * 2
         count = min(_SUMMARY_DRAWS, max(_FEWEST_SUMMARY_DRAWS, affordable))
         draws = finite_draws(self.q, self.approximation(), jax.random.key(0), count, antithetic=True)
         return jax.tree.map(lambda x: jnp.quantile(x.astype(float), jnp.asarray(levels), axis=0), draws)
 
     def filter(self, levels: tuple[float, ...]) -> Filtered:
         ssm, parsed = self.data.ssm, self.data.parsed
-        check_filter(ssm)
+        check_filter(parsed)
         smoothed = None
         # Only where the path enters nonlinearly can a filter go astray in a way that the smoother would show.
         if ssm.is_curved or ssm.scaled_latents or ssm.thresholded or ssm.is_tied is not None:
             smoothed = self.approximation().point.path
             smoothed = smoothed if ssm.live is None else jnp.where(ssm.live[..., None], smoothed, jnp.nan)
         extent = Extent(parsed.observed_times, parsed.series_shape, levels)
-        filtered, info = gaussian_sum_filter(self.q.for_filter(), None, extent, smoothed)
+        q = self.q.for_filter()
+        filtered, info = regime_filter(q, None, extent) if ssm.hmm else gaussian_sum_filter(q, None, extent, smoothed)
         require(validate_filter, info)
         return filtered

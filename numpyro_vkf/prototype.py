@@ -14,10 +14,11 @@ from numpyro_vkf.errors import ModelError
 from numpyro_vkf.frontend.arguments import Arguments
 from numpyro_vkf.frontend.data_hash import content, has_hash
 from numpyro_vkf.frontend.layout import Layout
+from numpyro_vkf.frontend.limits import MAX_LAG
 from numpyro_vkf.frontend.observations import ShortObservationsError
 from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
 from numpyro_vkf.frontend.snapshot import Snapshot
-from numpyro_vkf.frontend.tracing import MAX_LAG, TracedModel
+from numpyro_vkf.frontend.tracing import TracedModel
 from numpyro_vkf.runtime.eager import is_concrete, is_sharded, require
 
 
@@ -39,7 +40,8 @@ class Prototype(NamedTuple):
         traced, parsed = data.traced, data.parsed
         observed = {name: traced.program.shapes.values[name].shape for name in traced.metadata.named("observed")}
         is_handed_batches = data.ssm.scale != 1 and not traced.is_subsample
-        facts = parsed.roles, parsed.layout, param_names, observed, tuple(data.ssm.terms), is_handed_batches
+        terms = tuple(map(traced.metadata.site_name, data.ssm.all_terms))
+        facts = parsed.roles, parsed.layout, param_names, observed, terms, is_handed_batches
         return Prototype(traced.arguments, traced.digest, *facts, approximation)
 
     def has_data_of(self, parser: Parser, traced: TracedModel) -> Array | bool:
@@ -173,8 +175,7 @@ class Prototype(NamedTuple):
 
     def _require_same_covariates(self, model: Callable, arguments: Arguments, with_options: bool) -> None:
         def validate(values: list[Any]) -> None:
-            remaining = iter(values)
-            known = arguments.map(lambda leaf: leaf if is_concrete(leaf) else next(remaining))
+            known = arguments.with_leaves(lambda leaf: not is_concrete(leaf), values)
             if changed := self._changed(model, known, with_options):
                 raise ModelError(
                     "With no observations the guide answers for its training data, but the other arguments are not "

@@ -7,9 +7,13 @@ A per-series parameter is *linear* if it only shifts the linear predictors. It i
 state. The *nonlinear* ones, such as scales, are not in the path: the path is conditioned on them.
 
 The log density is a sum of terms. Each element of a term depends on one (time, series) index, or *cell*.
+A term that reads earlier steps finds them in the state, in the registers of `lags.py`. Where densities tie all the
+steps together, the path is *dense*: it has only time 0, which holds every latent value. A model with no continuous
+path has its observations in `hmm`, and a path of nothing but padding.
 """
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,80 +22,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_vkf.cutting import CutProgram
 from numpyro_vkf.densities import Density, log_density, own_log_density
-from numpyro_vkf.families import Family
-from numpyro_vkf.grid import Block, Scatter
-from numpyro_vkf.program.program import Program
+from numpyro_vkf.families import Term
+from numpyro_vkf.grid import Block, StateSlice, StepSite
+from numpyro_vkf.hmm import DiscreteSite, HiddenMarkovModel
+from numpyro_vkf.lags import Register
+from numpyro_vkf.outputs import AHEAD, KEY, Globals, Outputs, key_input
+from numpyro_vkf.program.program import Interpreter, Program
 
-KEY = "random key"  # the input that predicted sites are drawn with
-AHEAD = "elements ahead"  # an optional input: by site, a mask of the elements to draw from the model instead
 TRANSITION = "the transition"  # in place of a site's name
 _STATIC = {"static": True}
-
-# Unconstrained global sites and the model's params, by name. To evaluate a path, the nonlinear per-series parameters
-# must be among them.
-Globals = dict[str, Any]
-
-
-class Outputs(NamedTuple):
-    """One run of the NumPyro model, by site name."""
-
-    values: dict[str, Any]  # of every site, as the model sees them
-    unconstrained: dict[str, Array]
-    densities: dict[str, Density]
-    in_support: dict[str, Array]  # for observed sites, by element; true where masked
-    masks: dict[str, Array]  # they broadcast against the values; for observed sites and masked latent ones
-    corrections: dict[str, Array]  # subtract these from log q(unconstrained) for what the guide must report
-    drawn: dict[str, Array]  # observed sites, with their elements ahead drawn from the model
-
-    def deciding(self, name: str) -> list[Any]:
-        """The arrays that decide a site's density."""
-        density = self.densities[name]._replace(magnitude=None)
-        return jax.tree.leaves((density, self.in_support.get(name), self.masks.get(name)))
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Term:
-    """A site whose density depends on the path."""
-
-    placement: Block | Scatter
-    family: Family = field(metadata=_STATIC)
-    is_affine: bool = field(metadata=_STATIC)  # its distribution's parameters are affine in the path
-    is_curved: bool = field(metadata=_STATIC)  # not even their logs or logits, the linear predictors, are
-
-
-class StepSite(NamedTuple):
-    """A path or deterministic site whose every element follows from one cell."""
-
-    name: str
-    block: Block
-    is_affine: bool
-
-
-class StateSlice(NamedTuple):
-    """Where a site or a carry lies in a path."""
-
-    name: str
-    block: Block
-    start: int
-
-    @property
-    def components(self) -> slice:
-        return slice(self.start, self.start + self.block.packed_shape[2])
-
-    @property
-    def index(self) -> tuple[slice, slice, slice]:  # type: ignore[override]
-        return self.block.steps, slice(None), self.components
-
-    def read(self, path: Any) -> Array:
-        return self.block.unpack(path[self.index])
 
 
 class Future(NamedTuple):
     """The steps that are not inferred, but drawn from the model."""
 
-    live: Array  # (steps, series): the other cells
     ahead: dict[str, Array]  # their elements, by site. A latent site's are unconstrained.
     program: Program  # takes `ahead` as one more input
 
@@ -132,6 +78,10 @@ class StateSpaceModel:
     step_sites: tuple[StepSite, ...] = field(metadata=_STATIC)
     has_affine_transition: bool = field(metadata=_STATIC)
     thresholded: tuple[str, ...] = field(metadata=_STATIC)  # the sites, and `TRANSITION`, that may jump
+    registers: tuple[Register, ...] = field(default=(), metadata=_STATIC)  # they follow the carries in the state
+    hmm: HiddenMarkovModel | None = None
+    live: Array | None = None  # (steps, series): the cells of the path that are inferred, unless all are
+    counted: dict[str, Array] = field(default_factory=dict)  # by term: the elements that count, unless all do
     future: Future | None = None
     is_tied: Array | None = None  # whether traced indices tie cells together. Everything is then NaN.
 
@@ -144,9 +94,34 @@ class StateSpaceModel:
         return {name: term for name, term in self.terms.items() if not term.family.is_latent}
 
     @property
-    def live(self) -> Array | None:
-        """(steps, series): the cells that are inferred, unless all are."""
-        return None if self.future is None else self.future.live
+    def all_terms(self) -> dict[str, Term]:
+        """Those of the path, or of the hidden Markov model."""
+        return self.terms if self.hmm is None else self.hmm.terms
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """(steps, series), on which `all_terms` lie."""
+        return self.shape[:2] if self.hmm is None else self.hmm.grid
+
+    @property
+    def filtered_shape(self) -> tuple[int, int]:
+        """(series, numbers): of the pair, or the regimes' probabilities, that a filter hands on."""
+        return self.shape[1], self.shape[2] if self.hmm is None else self.hmm.num_states
+
+    @property
+    def is_dense(self) -> bool:
+        return self.hmm is None and self.shape[0] == 1
+
+    @property
+    def local_sites(self) -> tuple[StateSlice, ...] | tuple[DiscreteSite, ...]:
+        """The latent sites that lie on the grid."""
+        return self.latents if self.hmm is None else self.hmm.sites
+
+    @property
+    def has_priors_as_densities(self) -> bool:
+        """Whether some of the path's prior is a factor's summand, so that the model cannot draw a step from it."""
+        priors = [name for name, term in self.terms.items() if term.family.is_latent and term.placement.has_later_steps]
+        return any(name not in self.program.shapes.values for name in priors)
 
     @property
     def has_initial_sites(self) -> bool:
@@ -175,7 +150,8 @@ class StateSpaceModel:
     def component_names(self) -> str:
         """Equal for models whose pairs mean the same. Saved filter states hold its checksum, so it must not change."""
         sites = [f"{part.name} {part.start}" for part in self.latents + self.nonlinear_params]
-        return ", ".join([*sites, *(str(part.start) for part in self.carries), str(self.shape[2])])
+        sites += [f"{site.name} {site.values}" for site in self.hmm.sites] if self.hmm else []
+        return ", ".join([*sites, *(str(part.start) for part in self.carries + self.registers), str(self.shape[2])])
 
     def latent_components(self) -> np.ndarray:
         """(steps, 1, d): whether a component holds a latent value, and not a state or padding."""
@@ -187,29 +163,36 @@ class StateSpaceModel:
     def used_components(self) -> np.ndarray:
         """(d,): whether a component is more than padding after time 0."""
         used = self.latent_components()[1:].any((0, 1)) | (np.arange(self.shape[2]) < self.num_linear_params)
-        for part in self.carries:
+        for part in self.carries + self.registers:
             used[part.components] = True
         return used
 
     def inputs(self, globals_: Globals, path: Array, key: Any = None) -> dict[str, Any]:
-        """The inputs of `program`."""
-        key = jnp.zeros(2, jnp.uint32) if key is None else jax.random.bits(key, (2,), jnp.uint32)
-        return {**globals_, KEY: key} | {part.name: part.read(path) for part in self.latents}
+        """The inputs of `program`. Any regimes among them are arbitrary."""
+        regimes = self.hmm.typical_values() if self.hmm else {}
+        return globals_ | key_input(key) | regimes | {part.name: part.read(path) for part in self.latents}
+
+    def _drawn_inputs(self, globals_: Globals, path: Array, key: Array) -> tuple[dict[str, Any], Any]:
+        """`inputs` with the regimes drawn from their posterior, and the log probability of those."""
+        if self.hmm is None:
+            return self.inputs(globals_, path, key), 0.0
+        regimes, log_probability = self.hmm.sample(self.program, globals_, jax.random.fold_in(key, 1))
+        return self.inputs(globals_, path, key) | regimes, log_probability
 
     def continued_inputs(self, globals_: Globals, path: Array, key: Array) -> dict[str, Any]:
-        """`inputs`, with the cells that are not live as `site_values` fills them."""
-        inputs = self.inputs(globals_, path, key)
+        """`inputs`, with the regimes and the future as `site_values` draws them."""
+        inputs, _ = self._drawn_inputs(globals_, path, key)
         if self.future is None:
             return inputs
         return inputs | self.future.program.run(inputs | {AHEAD: self.future.ahead}, lambda out: out.unconstrained)
 
-    def _run_cut(self, globals_: Globals, path: Array, select: Any) -> tuple[Any, Any]:
-        previous = {part.name: part.read(path) for part in self.carries}
-        return self.program.run_cut(self.inputs(globals_, path), previous, select)
+    def _cut(self, globals_: Globals, path: Array, uncertain: Collection[str] = ()) -> CutProgram:
+        moving = [*uncertain, *(part.name for part in self.latents)]
+        return CutProgram(self.program, self.inputs(globals_, path), path, self.carries, self.registers, moving)
 
     @jax.jit
     def evaluate(self, globals_: Globals, path: Array) -> Evaluation:
-        densities, cut = self._run_cut(globals_, path, lambda out: {name: out.densities[name] for name in self.terms})
+        densities, cut, lagged = self._cut(globals_, path).densities(self.terms, self.entry_times)
         # A state passes unchanged through the steps before and after its own recursion, as linear parameters do.
         columns = [path[..., : self.num_linear_params]]
         for part, entry in zip(self.carries, self.entry_times):
@@ -217,13 +200,12 @@ class StateSpaceModel:
             first = block.pack(jnp.broadcast_to(cut.first[part.name], block.shape))[:1]
             before = [jnp.zeros_like(own[:entry]), first, own[entry + 1 : block.steps.start]]
             columns.append(jnp.concatenate([*before, block.pack(cut.next_state[part.name]), own[block.steps.stop :]]))
-        next_state = jnp.concatenate(columns, -1)
+        next_state = jnp.concatenate(columns + [x.shifted(path, lagged[x.name]) for x in self.registers], -1)
         next_state = jnp.pad(next_state, ((0, 0), (0, 0), (0, self.state_dim - next_state.shape[-1])))
         if self.live is not None:
             next_state = jnp.where(self.live[..., None], next_state, path[..., : self.state_dim])
-            for name, term in self.terms.items():
-                weight = densities[name].weight * term.placement.gather(self.live)
-                densities[name] = densities[name]._replace(weight=weight)
+        for name in self.counted.keys() & self.terms.keys():
+            densities[name] = densities[name]._replace(weight=densities[name].weight * self.counted[name])
         if self.is_tied is not None:
             next_state = jnp.where(self.is_tied, jnp.nan, next_state)
         predictors = {name: term.family.predictors(densities[name]) for name, term in self.terms.items()}
@@ -232,7 +214,11 @@ class StateSpaceModel:
     def thresholded_arrays(self, globals_: Globals, path: Array) -> dict[str, list[Array]]:
         """For each name in `thresholded`, the arrays in which a jump would show."""
         sites = [name for name in self.thresholded if name != TRANSITION]
-        found, cut = self._run_cut(globals_, path, lambda out: {n: (out.deciding(n), out.densities[n]) for n in sites})
+
+        def select(out: Outputs) -> dict[str, tuple]:
+            return {name: (out.deciding(name), out.densities[name]) for name in sites}
+
+        found, cut, _ = self._cut(globals_, path, uncertain=globals_).run(select)
         arrays = {name: deciding + own_log_density(x, self.is_latent(name)) for name, (deciding, x) in found.items()}
         if TRANSITION in self.thresholded:
             arrays[TRANSITION] = jax.tree.leaves(cut)
@@ -247,24 +233,31 @@ class StateSpaceModel:
     def is_latent(self, site: str) -> bool:
         return site in self.program.shapes.unconstrained
 
-    def _log_density(self, globals_: Globals, name: str) -> Array:
-        """Of a site that does not depend on the path, by element."""
-        density = self.program.run(self.inputs(globals_, jnp.zeros(self.shape)), lambda out: out.densities[name])
-        return jnp.where(density.weight > 0, density.weight * log_density(density, self.is_latent(name)), 0.0)
+    def _log_densities(self, globals_: Globals, names: Collection[str]) -> dict[str, Array]:
+        """Of sites that do not depend on the path, by element."""
+        inputs = self.inputs(globals_, jnp.zeros(self.shape))
+        return {
+            name: jnp.where(x.weight > 0, x.weight * log_density(x, self.is_latent(name)), 0.0)
+            for name, x in self.program.run(inputs, lambda out: {name: out.densities[name] for name in names}).items()
+        }
 
     def other_log_density(self, globals_: Globals) -> Array:
         """The log density of the sites that depend on nothing of a series, scaled as the model has it."""
         globals_ = self.named_nonlinear_params(jnp.zeros((self.shape[1], self.num_nonlinear_params))) | globals_
-        total = jnp.zeros(())
+        total, each = jnp.zeros(()), self._log_densities(globals_, self.other_sites)
         for name in self.other_sites:
-            total += self._log_density(globals_, name).sum() * (1.0 if self.is_latent(name) else self.scale)
+            total += each[name].sum() * (1.0 if self.is_latent(name) else self.scale)
         return total
+
+    def pathless_log_evidence(self, globals_: Globals) -> Any:
+        """(series,): the log density of the observations of a model with no continuous path. For others, zero."""
+        return 0.0 if self.hmm is None else self.hmm.log_evidence(self.program, globals_)
 
     def series_log_density(self, globals_: Globals) -> Array:
         """(steps, series): that of the sites which depend on the nonlinear parameters alone, as their priors do."""
-        total = jnp.zeros(self.shape[:2])
+        total, each = jnp.zeros(self.shape[:2]), self._log_densities(globals_, dict(self.series_sites))
         for name, block in self.series_sites:
-            total += block.total(self._log_density(globals_, name))
+            total += block.total(each[name])
         return total
 
     def named_nonlinear_params(self, values: Array) -> Globals:
@@ -286,11 +279,14 @@ class StateSpaceModel:
 
     def replay(self, globals_: Globals, path: Array) -> Array:
         """`path` with the states that the model itself computes from its latent values."""
-        carries = self.carries
-        histories = self.program.histories(self.inputs(globals_, path), [part.name for part in carries])
+        taps = dict.fromkeys((register.name for register in self.registers), lambda same: same)
+        run = Interpreter(self.program, dict.fromkeys(part.name for part in self.carries), taps=taps)
+        run.outputs(self.inputs(globals_, path), lambda _: ())
         path = path.at[:, :, : self.num_linear_params].set(path[0, :, : self.num_linear_params])
-        for part in carries:
-            history, steps = part.block.pack(histories[part.name]), part.block.steps
+        for register in self.registers:
+            path = path.at[1:, :, register.components].set(register.history(run.tapped[register.name])[1:])
+        for part in self.carries:
+            history, steps = part.block.pack(run.previous[part.name]), part.block.steps
             padding = (steps.start - 1, self.shape[0] - steps.stop)  # nothing reads these steps
             path = path.at[1:, :, part.components].set(jnp.pad(history, (padding, (0, 0), (0, 0)), mode="edge"))
         if self.live is None:
@@ -300,34 +296,47 @@ class StateSpaceModel:
 
     def site_values(self, globals_: Globals, path: Array, key: Array) -> SiteValues:
         """The model's sites at `path`. Latent sites that nothing depends on are drawn with `key`."""
-        continued = {name: term for name, term in self.terms.items() if term.family.is_latent and self.future}
+        ahead = self.future.ahead if self.future else {}
+        continued = [name for name, term in self.terms.items() if term.family.is_latent and name in ahead]
 
         def select(outputs: Outputs) -> tuple[dict, dict, dict]:
             values = {name: outputs.values[name] for name in self.reported} | outputs.drawn
             return values, outputs.corrections, {name: outputs.densities[name] for name in continued}
 
-        program, inputs = self.program, self.inputs(globals_, path, key)
+        program, (inputs, log_probability) = self.program, self._drawn_inputs(globals_, path, key)
         if self.future is not None:
-            program, inputs = self.future.program, inputs | {AHEAD: self.future.ahead}
+            program, inputs = self.future.program, inputs | {AHEAD: ahead}
         values, corrections, densities = program.run(inputs, select)
-        if self.future is None and not any(KEY in sources for sources in jax.tree.leaves(program.sources.values)):
+        is_random = any(KEY in sources for sources in jax.tree.leaves(program.sources.values))
+        if self.carries and self.future is None and not is_random:
             # The path holds every state, so the latent sites need no pass through time. Training uses only them.
-            (latents, corrections, _), _ = self._run_cut(globals_, path, select)
+            latents, corrections, _ = self._cut(globals_, path).run(select).selected
             values |= {name: latents[name] for name in corrections}
-        correction = sum(corrections.values(), jnp.zeros(()))
-        for name, term in continued.items():  # past the live cells, the guide's density is the model's own
-            assert self.live is not None
-            is_live = term.placement.gather(self.live)
-            correction -= self.scale * jnp.where(is_live, 0.0, log_density(densities[name], is_latent=True)).sum()
+        correction = sum(corrections.values(), jnp.zeros(())) - self.scale * log_probability
+        for name in continued:  # past the live cells, the guide's density is the model's own
+            own = log_density(densities[name], is_latent=True)
+            correction -= self.scale * jnp.where(self.counted[name], 0.0, own).sum()
         return SiteValues(values, correction)
 
     def step_values(self, globals_: Globals, path: Array) -> dict[str, Array]:
         """The `step_sites`, with every step taking the previous state that the path gives it."""
-        names = [site.name for site in self.step_sites]
-        return self._run_cut(globals_, path, lambda out: {name: out.values[name] for name in names})[0]
+        return self._cut(globals_, path).values(self.step_sites)
+
+    def only_at(self, live: Any) -> "StateSpaceModel":
+        """With only the `live` cells (steps, series) inferred. The state passes through the others unchanged."""
+        counted = {name: term.placement.gather(live) for name, term in self.all_terms.items()}
+        return (
+            self.counting(counted) if self.hmm else dataclasses.replace(self, live=jnp.asarray(live), counted=counted)
+        )
+
+    def counting(self, counted: dict[str, Any]) -> "StateSpaceModel":
+        """With the terms that are named limited to these elements."""
+        if self.hmm is None:
+            return dataclasses.replace(self, counted=self.counted | counted)
+        return dataclasses.replace(self, hmm=dataclasses.replace(self.hmm, counted=self.hmm.counted | counted))
 
     def without_observations(self) -> "StateSpaceModel":
         return dataclasses.replace(self, terms={name: t for name, t in self.terms.items() if t.family.is_latent})
 
     def without_future(self) -> "StateSpaceModel":
-        return dataclasses.replace(self, future=None)
+        return dataclasses.replace(self, live=None, counted={}, future=None)

@@ -9,8 +9,10 @@ from numpyro_vkf.argument_checks import require_params
 from numpyro_vkf.chunks import plan_chunks
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.frontend.arguments import Arguments
+from numpyro_vkf.frontend.forecasting import Split, split
 from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
 from numpyro_vkf.frontend.parsing import Hints
+from numpyro_vkf.frontend.refusals import no_observations
 from numpyro_vkf.frontend.tracing import TracedModel
 from numpyro_vkf.online.forms import form_of
 from numpyro_vkf.online.results import Filtered, FilterState
@@ -78,6 +80,9 @@ class Trained:
             return arguments
         return self.prototype.with_history(self.parser, arguments, self.names.trained_hash(self.params), num_observed)
 
+    def split_forecast(self, arguments: Arguments, num_observed: int) -> Split:
+        return split(self.parser, self.parse, self.hints, arguments, num_observed, self.names.encoder.inputs)
+
     def parse(self, traced: TracedModel) -> DataSet:
         data = self.parser.parse(traced, self.hints, self.prototype and self.prototype.layout)
         if self.params and self.loaded and not data.parsed.layout.roles.keys() <= self.loaded["roles"].keys():
@@ -85,6 +90,9 @@ class Trained:
                 f"The loaded guide was trained with the latent sites {list(self.loaded['roles'])}, but the model has "
                 f"{list(data.parsed.roles)} with these arguments. Use the model and options that it was trained with."
             )
+        unobserved = data.traced.metadata.predicted - self.loaded.get("roles", data.parsed.roles).keys()
+        if self.params and unobserved and data.ssm.hmm and not data.ssm.hmm.sites:  # the path may have gone with them
+            raise no_observations(unobserved)
         return data
 
     def posterior(self, data: DataSet, first_series: int = 0) -> Posterior:

@@ -113,6 +113,11 @@ def noisy_walk(shape, step_sd=0.3, noise_sd=0.5, seed=0):
     return np.cumsum(step_sd * random.normal(size=shape), 0) + noise_sd * random.normal(size=shape)
 
 
+def without_last(y, count):
+    """With NaN in place of that many steps."""
+    return np.concatenate([y[:-count], np.full_like(y[-count:], np.nan)])
+
+
 def simulate(model, *args, seed=0, **fixed):
     draws = Predictive(handlers.condition(model, fixed), num_samples=1)(jax.random.key(seed), *args)
     return {name: value[0] for name, value in draws.items()}

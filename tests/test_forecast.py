@@ -122,8 +122,8 @@ def test_ragged_observations():
     [
         (lambda x, y: y.mean(), 0.0, "placeholders in the data of site 'y' would change"),
         (lambda x, y: y.mean(), np.nan, "If it comes from the placeholders"),
-        (lambda x, y: jnp.append(0.0, y[:-1]), 0.0, "carry the value that `numpyro.sample` returns"),
-        (lambda x, y: jnp.append(0.0, jnp.minimum(y[:-1], 0)), 1.0, "placeholders in the data of site 'y'"),
+        (lambda x, y: jnp.append(0.0, np.asarray(y)[:-1]), 0.0, "carry the value that `numpyro.sample` returns"),
+        (lambda x, y: jnp.append(jnp.minimum(y[1:], 0), 0.0), 1.0, "placeholders in the data of site 'y'"),
         (lambda x, y: jnp.asarray(x)[jnp.arange(len(y))], 0.0, "reads past the end"),
     ],
 )
@@ -133,6 +133,17 @@ def test_placeholders_that_matter_and_short_covariates_are_refused(offset, fille
 
     with pytest.raises(ModelError, match=message):
         forecast(AutoVKF(model), np.ones(6), padded(noisy_walk(10), 6, filler), num_observed=6)
+
+
+def test_a_lag_of_the_raw_observations_is_fed_the_forecasts_own_draws():
+    def model(y):
+        level = sample("level", dist.GaussianRandomWalk(STEP, len(y)))
+        sample("y", dist.Normal(level + 0.5 * jnp.append(0.0, y[:-1]), NOISE), obs=y)
+
+    y = padded(noisy_walk(10), 6)
+    ahead, exact = forecast(AutoVKF(model), y, num_observed=6), local_level(y - 0.5 * np.append(0, y[:-1]), STEP, NOISE)
+    rest = ahead["y"] - 0.5 * np.insert(ahead["y"][:, :-1], 0, y[5], 1)
+    assert_close(moments(rest), Moments(exact.mean[6:], np.hypot(exact.sd[6:], NOISE)))
 
 
 def test_num_observed_counts_the_entries_of_data_that_start_the_chain():

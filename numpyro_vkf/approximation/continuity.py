@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from numpyro_vkf.approximation.linearisation import Target
 from numpyro_vkf.errors import ModelError
+from numpyro_vkf.outputs import Globals
 from numpyro_vkf.solvers.linalg import matvec
-from numpyro_vkf.ssm import TRANSITION, Globals
+from numpyro_vkf.ssm import TRANSITION
 
 _LINES = 6
 _REACH, _NODES = 5.0, 161  # in sds to either side, and on each line

@@ -8,8 +8,10 @@ import scipy.optimize
 
 from numpyro_vkf.approximation.marginal import MarginalPosterior
 from numpyro_vkf.approximation.points import sobol_points
+from numpyro_vkf.approximation.relabelling import is_relabelling
 from numpyro_vkf.errors import InferenceError
-from numpyro_vkf.ssm import Globals, StateSpaceModel
+from numpyro_vkf.outputs import Globals
+from numpyro_vkf.ssm import StateSpaceModel
 
 _ROUNDS = 12
 _WIDE = 5.0  # a prior sd this large, in unconstrained space, marks a location in raw units
@@ -119,10 +121,32 @@ def _climb_from(marginal: MarginalPosterior, point: np.ndarray, sd: np.ndarray, 
     return [_climb(fork, point, chol)] if is_new else []
 
 
-def _is_rival(rival: _Mode, held: _Mode) -> bool:
+def _is_rival(marginal: MarginalPosterior, rival: _Mode, held: _Mode) -> bool:
     is_mirror_image = abs(rival.value - held.value) < 0.02  # such as a factor and its loadings with both signs flipped
     is_apart = min(held.distance(rival.point), rival.distance(held.point)) > _APART
-    return is_apart and not is_mirror_image and rival.log_mass > held.log_mass - _RIVAL
+    is_rival = is_apart and not is_mirror_image and rival.log_mass > held.log_mass - _RIVAL
+    return is_rival and not is_relabelling(marginal.ssm, marginal.named(rival.point), marginal.named(held.point))
+
+
+def _screened_points(marginal: MarginalPosterior, centre: np.ndarray, sd: np.ndarray) -> list[np.ndarray]:
+    """The best of some points that are spread evenly around `centre`."""
+    moves = np.pad(sd * sobol_points(_SCREENED, len(sd)), ((0, 0), (0, len(centre) - len(sd))))
+    return sorted(centre + moves, key=lambda point: marginal.fork()(point)[0])[:_DESCENTS]
+
+
+def _search_without_a_path(marginal: MarginalPosterior, sd: np.ndarray, modes: list[_Mode]) -> list[_Mode]:
+    """More modes. Regimes and differential equations have many, and with no path each trial is cheap.
+
+    Regimes that start alike stay alike. So they are also pulled apart by about as much as one observation allows.
+    """
+    best, modes = min(modes, key=lambda mode: mode.value), list(modes)
+    points = _screened_points(marginal, marginal.initial, np.where(sd > _WIDE, 0.0, sd))
+    if marginal.ssm.hmm and marginal.ssm.hmm.sites:
+        reach = np.minimum(np.linalg.norm(best.chol, axis=1) * np.prod(marginal.ssm.grid) ** 0.5, sd)
+        points += [point for share in (0.3, 1.0) for point in _screened_points(marginal, best.point, share * reach)]
+    for point in points:
+        modes += _climb_from(marginal, point, sd, modes)
+    return modes
 
 
 def find_rival(ssm: StateSpaceModel, centres: Globals, fixed: Globals, loc: Any, scale_tril: Any) -> np.ndarray | None:
@@ -131,11 +155,9 @@ def find_rival(ssm: StateSpaceModel, centres: Globals, fixed: Globals, loc: Any,
     own, loc, sd = marginal.fork(), np.asarray(loc, float), marginal.prior_sd()
     own.search_again(loc)
     modes = [_climb(own, loc, np.asarray(scale_tril, float))]
-    points = marginal.initial + np.where(sd > _WIDE, 0.0, sd) * sobol_points(_SCREENED, len(sd))
-    points = sorted(points, key=lambda point: marginal.fork()(point)[0])[:_DESCENTS]
-    for point in [marginal.initial, *points]:
+    for point in [marginal.initial, *_screened_points(marginal, marginal.initial, np.where(sd > _WIDE, 0.0, sd))]:
         modes += _climb_from(marginal, point, sd, modes)
-    rivals = [mode for mode in modes[1:] if mode.is_converged and _is_rival(mode, modes[0])]
+    rivals = [mode for mode in modes[1:] if mode.is_converged and _is_rival(marginal, mode, modes[0])]
     return max(rivals, key=lambda mode: mode.log_mass).point if rivals else None
 
 
@@ -159,6 +181,7 @@ def laplace_approximation(
         for sign in (0, 1, -1) if (sd > _WIDE).any() else (1, -1):
             point = marginal.initial + np.pad(sign * scatter, (0, len(marginal.initial) - size))
             modes += _climb_from(untouched, point, sd, modes)
+        modes = modes if ssm.hmm is None else _search_without_a_path(untouched, sd, modes)
     # A network's weights go on improving, and SVI carries on with them.
     modes = sorted((mode for mode in modes if mode.is_converged or params), key=lambda mode: -mode.log_mass)
     if not modes:
@@ -167,7 +190,7 @@ def laplace_approximation(
             f"exactly. Tighten the priors, or {remedy}."
         )
     best = modes[0]
-    if not params and any(_is_rival(mode, best) for mode in modes[1:]):
+    if not params and any(_is_rival(marginal, mode, best) for mode in modes[1:]):
         raise InferenceError(
             f"The posterior of {list(sites)} has several modes of similar weight, and the guide can hold only "
             "one. Choose between them with tighter priors, or use NUTS with several chains."

@@ -8,7 +8,9 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.approximation.quadrature import Quadratic, fit_quadratic, initial_covariance, next_covariance
+from numpyro_vkf.families import Term
 from numpyro_vkf.grid import Block
+from numpyro_vkf.outputs import Globals
 from numpyro_vkf.solvers import (
     HALF_LOG_TWO_PI,
     LinearGaussianModel,
@@ -19,7 +21,7 @@ from numpyro_vkf.solvers import (
     overlay,
 )
 from numpyro_vkf.solvers.linalg import largest, matmul, matvec, squared_norm, total, vecmat
-from numpyro_vkf.ssm import Evaluation, Globals, StateSpaceModel, Term
+from numpyro_vkf.ssm import Evaluation, StateSpaceModel
 
 Covariances = dict[str, Array]  # for each term that is not Gaussian, that of its linear predictors: (*elements, k, k)
 
@@ -51,7 +53,7 @@ class Slopes(NamedTuple):
 
     def loadings(self, name: str, chols: Array) -> Array:
         """(*elements, k, r): of its linear predictors on standard normals, given the pairs' (steps, series, d, r)."""
-        return matmul(self.jacobians[name], self.terms[name].placement.gather(chols))
+        return self.terms[name].placement.product(self.jacobians[name], chols)
 
     def rows(self, name: str, chol: Array) -> Array:
         """A square-root precision (*elements, k, k) on its linear predictors, as one on the pairs."""

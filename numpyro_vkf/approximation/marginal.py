@@ -13,9 +13,10 @@ from jax.flatten_util import ravel_pytree
 from numpyro_vkf.approximation.gaussian import Approximation, approximate
 from numpyro_vkf.approximation.linearisation import Target, linearise
 from numpyro_vkf.approximation.newton import LinearisationPoint, fit_gaussian
+from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_often, jit_once
 from numpyro_vkf.runtime.loops import SolverOptions
-from numpyro_vkf.ssm import Globals, StateSpaceModel
+from numpyro_vkf.ssm import StateSpaceModel
 
 _OPTIONS = SolverOptions(50, 0.01)
 
@@ -26,7 +27,7 @@ def _log_marginal(ssm: StateSpaceModel, globals_: Globals, point: LinearisationP
 
     def value(globals_: Globals) -> Array:
         linearised = linearise(Target(ssm, globals_), point.path, point.covariances)
-        log_evidence = linearised.linear.smooth().log_evidence.sum()
+        log_evidence = jnp.sum(linearised.linear.smooth().log_evidence + ssm.pathless_log_evidence(globals_))
         return ssm.scale * log_evidence + ssm.other_log_density(globals_)
 
     return jax.value_and_grad(value)(globals_)
@@ -54,7 +55,8 @@ def _evaluate(target: Target, nearby: Approximation) -> tuple[Array, Any, Approx
 @jit_once
 def _prior_precision(ssm: StateSpaceModel, sites: Globals, others: Globals) -> Array:
     initial, unravel = ravel_pytree(sites)
-    return -jnp.diag(jax.hessian(lambda vector: ssm.other_log_density(unravel(vector) | others))(initial))
+    # Both in reverse mode, which is all that `odeint` has.
+    return -jnp.diag(jax.jacrev(jax.grad(lambda vector: ssm.other_log_density(unravel(vector) | others)))(initial))
 
 
 @jit_once

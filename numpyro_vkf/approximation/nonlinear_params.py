@@ -14,10 +14,10 @@ from jax import Array, lax
 from numpyro_vkf.approximation.linearisation import Target, linearise
 from numpyro_vkf.approximation.newton import LinearisationPoint, fit_gaussian
 from numpyro_vkf.approximation.small_gaussians import Gaussians, fit_small_gaussians
+from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_for, jit_once
 from numpyro_vkf.runtime.loops import SolverOptions
 from numpyro_vkf.solvers.linalg import squared_norm, vecmat
-from numpyro_vkf.ssm import Globals
 
 _SCORE_NODES = (-2.5, 0.0, 2.5)  # in sds
 

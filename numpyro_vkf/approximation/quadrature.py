@@ -28,6 +28,7 @@ from numpyro_vkf.solvers.linalg import (
 )
 
 _NODES, _SPACING = 16, 0.55  # a grid over ±4.4 sd
+_MOST_AVERAGED = 32  # linear predictors of one element. With more, the fit is the Taylor expansion at their centre.
 _LATENT_FLOOR = 0.02  # of 1 / variance: keeps a latent value's posterior proper in a heavy tail
 
 
@@ -65,7 +66,7 @@ def _average(function: Callable[[Array, Array], Any], centre: Array, chol: Array
 
 
 def expected_log_density(family: Family, density: Any, centre: Array, covariance: Array | None) -> Array:
-    if covariance is None:
+    if covariance is None or centre.shape[-1] > _MOST_AVERAGED:
         return family.log_density(density, centre)
     return _average(lambda x, _: family.log_density(density, x), centre, cholesky_pair(covariance)[0])
 
@@ -77,6 +78,9 @@ def fit_quadratic(family: Family, density: Any, centre: Array, covariance: Array
         constant = family.log_density(density, centre)
         hermite = jnp.zeros((*centre.shape, 4))
         return Quadratic(constant, -weight * centre, jnp.sqrt(weight)[..., None], constant, hermite)
+
+    if centre.shape[-1] > _MOST_AVERAGED:
+        return _expansion(family, density, centre)
 
     fixed = lax.stop_gradient(centre)
     chol, inverse = cholesky_pair(covariance)
@@ -99,15 +103,25 @@ def fit_quadratic(family: Family, density: Any, centre: Array, covariance: Array
     return Quadratic(constant, gradient, factor, expected, lax.stop_gradient(hermite))
 
 
+def _expansion(family: Family, density: Any, centre: Array) -> Quadratic:
+    gradient = jax.grad(lambda x: family.log_density(density, x).sum())
+    curvature = -jax.jacfwd(lambda shift: gradient(centre + shift))(jnp.zeros(centre.shape[-1]))
+    constant, hermite = family.log_density(density, centre), jnp.zeros((*centre.shape, 4))
+    return Quadratic(constant, gradient(centre), _clipped_cholesky(curvature, 0.0), constant, hermite)
+
+
 def _clipped_cholesky(curvature: Array, floor: float) -> Array:
     """R with RᵀR = `curvature`, once its eigenvalues are raised to `floor`."""
     if curvature.shape[-1] == 1:
-        values, vectors = curvature[..., 0], jnp.ones_like(curvature)
-    else:
-        vectors = jnp.linalg.eigh(lax.stop_gradient(curvature))[1]
-        values = total(vectors * matmul(curvature, vectors), -2)
-    is_clipped = values <= floor + 1e-12
-    return jnp.where(is_clipped, math.sqrt(floor), jnp.sqrt(jnp.where(is_clipped, 1.0, values)))[..., None] * vectors.mT
+        is_clipped = curvature <= floor + 1e-12
+        return jnp.where(is_clipped, math.sqrt(floor), jnp.sqrt(jnp.where(is_clipped, 1.0, curvature)))
+    # The eigenvectors' own derivative is infinite where two eigenvalues meet, so the change is taken in their basis.
+    fixed = lax.stop_gradient(curvature)
+    values, vectors = jnp.linalg.eigh(fixed)
+    is_kept, roots = values > floor + 1e-12, jnp.sqrt(jnp.maximum(values, floor))
+    change = matmul(vectors.mT, matmul(0.5 * (curvature - fixed + (curvature - fixed).mT), vectors))
+    shares = jnp.where(is_kept[..., None] & is_kept[..., None, :], 1 / (roots[..., None] + roots[..., None, :]), 0.0)
+    return roots[..., None] * vectors.mT + matmul(shares * change, vectors.mT)
 
 
 def initial_covariance(family: Family, density: Any, centre: Array) -> Array:

@@ -18,7 +18,9 @@ def _correct(target: Target, origin: Array, gain: Array, offsets: Array, path: A
     owed = jnp.concatenate([(offsets - gap)[:1], jnp.pad(later, ((0, 0), (0, 0), (states, 0)))])
     transition = linearise_transition(target, path)
     size = jnp.abs(path[1:, :, :states]).mean(0) + jnp.abs(path[1:, :, :states]) + 1e-30
-    return path + sample_forward(transition, gain, owed), largest((jnp.abs(transition.offset[:-1]) / size).max(0))
+    return path + sample_forward(transition, gain, owed), largest(
+        (jnp.abs(transition.offset[:-1]) / size).max(0, initial=0)
+    )
 
 
 def follow(target: Target, origin: Array, gain: Array, offsets: Array, guess: Array) -> tuple[Array, Array]:

@@ -12,12 +12,12 @@ from numpyro_vkf.approximation.linearisation import LinearisedModel, Target, lin
 from numpyro_vkf.approximation.newton import LinearisationPoint
 from numpyro_vkf.approximation.rollout import sample_path
 from numpyro_vkf.approximation.rounding import or_float64, raise_for_rounding, rounding
-from numpyro_vkf.errors import InferenceError, ModelError, NotConvergedError, SeveralModesError
+from numpyro_vkf.errors import InferenceError, ModelError, NotConvergedError, SeveralModesError, quoted
+from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_once
 from numpyro_vkf.runtime.eager import require
 from numpyro_vkf.solvers import multiply
 from numpyro_vkf.solvers.linalg import matvec, squared_norm
-from numpyro_vkf.ssm import Globals
 
 _LARGEST_DRIFT = 0.05  # in posterior sds
 _LARGEST_FUNNEL = 0.25  # log of an sd ratio, which `_funnel` overstates about twofold
@@ -162,5 +162,5 @@ def _raise_for(info: SmootherInfo, sites: str) -> None:
 
 def validate_smoother(target: Target, info: SmootherInfo) -> None:
     """Raises if `info` shows a fault."""
-    sites = ", ".join(f"'{name}'" for name, term in target.ssm.terms.items() if term.family.is_latent)
+    sites = quoted([part.name for part in target.ssm.latents])
     require(lambda info: _raise_for(info, sites), info)

@@ -15,7 +15,7 @@ from numpyro import handlers
 
 from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.argument_checks import require_model_args
-from numpyro_vkf.diagnostics.importance import prior_log_weight, series_log_weights
+from numpyro_vkf.diagnostics.importance import prior_log_weight
 from numpyro_vkf.diagnostics.trees import as_tree
 from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning
 from numpyro_vkf.frontend.arguments import Arguments
@@ -24,15 +24,17 @@ from numpyro_vkf.frontend.parsing import Hints
 from numpyro_vkf.frontend.simulation import data_sites, log_likelihoods, simulator
 from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.initialisation import initialise
+from numpyro_vkf.outputs import KEY
 from numpyro_vkf.posterior import Posterior
 from numpyro_vkf.runtime.cache import Cache
 from numpyro_vkf.runtime.compiling import jit_for
+from numpyro_vkf.runtime.loops import map_in_chunks
 from numpyro_vkf.runtime.progress import with_progress
-from numpyro_vkf.ssm import KEY
 from numpyro_vkf.variational.encoders.observation import ObservationLSTM
 from numpyro_vkf.variational.family import Learned, Variational, path_of, sampler, standard_noise
 from numpyro_vkf.variational.params import ParamNames, from_params
-from numpyro_vkf.variational.sampling import count_nans, map_in_chunks, require_numbers
+from numpyro_vkf.variational.resampling import resample, resampled_log_weights
+from numpyro_vkf.variational.sampling import count_nans, require_numbers
 from numpyro_vkf.variational.whitening import Whitening, scaled
 
 _DRAWS = 199
@@ -55,7 +57,7 @@ def _train(
     def loss(steps: Learned, key: Array) -> Array:
         now = at(steps)
         draw = sampler(now, approximation)(standard_noise(now, key))
-        return -prior_log_weight(now, draw) - series_log_weights(now, draw)[0].sum()
+        return -prior_log_weight(now, draw) - resampled_log_weights(now, draw, key)[0].sum()
 
     def update(index: Array, state: tuple) -> tuple:
         change, memory = optimiser.update(jax.grad(loss)(state[0], jax.random.fold_in(key, index)), state[1], state[0])
@@ -76,7 +78,7 @@ def _quantities(
         return ssm.program.run(inputs, lambda out: {n: out.values[n] for n in truth}) | {"log_likelihood": total}
 
     def of_draw(key: Array) -> dict[str, Array]:
-        draw = sample(standard_noise(q, key))
+        draw = resample(q, sample(standard_noise(q, key)), key).draw
         return of(ssm.continued_inputs(draw.target(q).globals_, path_of(q, draw).path, key))
 
     draws = map_in_chunks(of_draw, jax.random.split(key, _DRAWS), q.chunk(_DRAWS))

@@ -10,7 +10,7 @@ from jax import Array
 from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.diagnostics.fit import Fit, find_fit
 from numpyro_vkf.diagnostics.modes import wrong_modes
-from numpyro_vkf.diagnostics.pit import measure_coverage, pit_values
+from numpyro_vkf.diagnostics.pit import can_predict, measure_coverage, pit_values
 from numpyro_vkf.diagnostics.report import Report
 from numpyro_vkf.diagnostics.weights import PSIS, weigh, which_series
 from numpyro_vkf.errors import InferenceError, NotConvergedError, SeveralModesError
@@ -35,6 +35,8 @@ def _predictions(fit: Fit, approximation: Approximation, key: Array) -> tuple[di
     """The ranks by site, the table's rows, the problems, and which series have one."""
     ssm, rows, problems = fit.q.ssm, [], []
     is_off = np.zeros(ssm.shape[1], bool)
+    if not can_predict(ssm):
+        return {}, [("One-step predictions", "not made: the model does not draw step by step", True)], [], is_off
     try:
         ranks = jax.device_get(pit_values(fit.q, approximation, key))
     except NotImplementedError:

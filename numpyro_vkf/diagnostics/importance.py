@@ -8,23 +8,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_vkf.approximation.gaussian import Approximation
+from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_for
-from numpyro_vkf.solvers.linalg import largest
-from numpyro_vkf.ssm import Globals
+from numpyro_vkf.runtime.loops import map_in_chunks
 from numpyro_vkf.variational.family import (
     Draw,
     Noise,
     Variational,
     draw_series,
-    path_of,
     sampler,
     standard_noise,
 )
-from numpyro_vkf.variational.sampling import map_in_chunks
+from numpyro_vkf.variational.resampling import count_paths, resampled_log_weights
 
 BATCH = 50
 _COMMON_DRAWS = 4
-_LARGEST_SPACING = 0.5  # of floats, in sds of a step
 
 
 class Latents(NamedTuple):
@@ -49,31 +47,6 @@ def prior_log_weight(q: Variational, draw: Draw) -> Array:
     return q.ssm.other_log_density(q.named(draw.shared.vector)) - draw.shared.log_density
 
 
-@jax.jit
-def series_log_weights(q: Variational, draw: Draw) -> tuple[Array, Array]:
-    """Each series' log weight at the draw's path, and that path.
-
-    As a noise scale nears zero, rounding erases the path's steps, and with them their cost: a false mode of great
-    weight. So affine terms are measured from the linearisation point. The weight is NaN where even that fails.
-    """
-    path, log_density, move = path_of(q, draw)
-    (ssm, globals_, _), conditional = draw.target(q), draw.series.conditional
-    at, cells = ssm.evaluate(globals_, path), ssm.series_log_density(globals_)
-    origin, change = jax.jvp(lambda path: ssm.evaluate(globals_, path).predictors, (conditional.origin,), (move,))
-    is_measured = {name: term.is_affine and ssm.has_affine_transition for name, term in ssm.terms.items()}
-    for name, term in ssm.terms.items():
-        predictors = origin[name] + change[name] if is_measured[name] else at.predictors[name]
-        cells += term.placement.total(term.family.log_density(at.densities[name], predictors))
-    rounded = move if all(is_measured[name] for name, t in ssm.terms.items() if t.family.is_latent) else path
-    spacing = jnp.finfo(path.dtype).eps * rounded * jnp.exp(-conditional.gaussian.log_scales())
-    is_sound = largest(jnp.mean((spacing * ssm.latent_components()) ** 2, 0)) < _LARGEST_SPACING**2
-    if not ssm.has_affine_transition:  # the search for the path's states may have given up
-        states = path[1:, :, : ssm.state_dim]
-        defect = jnp.abs(at.next_state[:-1] - states) - 1e-3 * (jnp.abs(states) + jnp.abs(states).mean(0))
-        is_sound &= largest(defect.max(0)) <= 0
-    return jnp.where(is_sound, cells.sum(0) - log_density, jnp.nan), path
-
-
 def is_exact_given_globals(q: Variational) -> bool:
     return q.ssm.is_linear_gaussian and q.inputs is None and not q.ssm.num_nonlinear_params
 
@@ -86,19 +59,21 @@ def weighted_batch(q: Variational, approximation: Approximation, key: Array) -> 
     also weighs a few paths whose noise is common to the batch: their errors cancel between the draws.
     """
     common = _COMMON_DRAWS if q.centre.size and not is_exact_given_globals(q) else 0
+    common = min(common, 1) if count_paths(q) > 1 and not q.ssm.num_nonlinear_params else common
     keys, sample = jax.random.split(key, BATCH + common), sampler(q, approximation)
     common_noise = jax.vmap(lambda key: standard_noise(q, key))(keys[BATCH:])
 
     def one(key: Array) -> tuple[Latents, LogWeights]:
         draw = sample(standard_noise(q, key))
 
-        def weigh(noise: Noise) -> tuple[Array, Array, Array]:
+        def weigh(noise_and_key: tuple[Noise, Array]) -> tuple[Array, Array, Array]:
+            noise, key = noise_and_key
             own = draw_series(q, draw.shared, noise) if q.ssm.num_nonlinear_params else draw.with_path(noise.path)
-            log_weight, path = series_log_weights(q, own)
+            log_weight, path = resampled_log_weights(q, own, key)
             return log_weight, path, own.series.nonlinear_params
 
         noises = jax.tree.map(lambda own, rest: jnp.concatenate([own[None], rest]), draw.noise, common_noise)
-        log_weights, paths, nonlinear_params = lax.map(weigh, noises)
+        log_weights, paths, nonlinear_params = lax.map(weigh, (noises, jnp.concatenate([key[None], keys[BATCH:]])))
         evidence = log_weights[0] * bool(q.centre.size)
         if common:
             evidence = jax.nn.logsumexp(log_weights[1:], 0) - math.log(common)

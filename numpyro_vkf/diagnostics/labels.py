@@ -13,6 +13,15 @@ class Labels(NamedTuple):
     coords: Mapping[Any, Any]
 
 
+def _count_times(parsed: ParsedModel) -> int:
+    """A dense path has no time indices of its own, but its sites may still be time series."""
+    if not parsed.ssm.is_dense:
+        return len(parsed.observed_times)
+    shapes, sites = parsed.ssm.program.shapes.values, parsed.metadata.sites
+    timed = [name for name in sites if sites[name].time_axis is not None]
+    return min(shapes[name].shape[sites[name].time_axis] for name in timed)
+
+
 def _dimension_names(parsed: ParsedModel, name: str) -> list[str]:
     """The plates' own names, "time", and ArviZ's default for the other axes."""
     layout, site, shapes = parsed.layout, parsed.metadata.sites[name], parsed.ssm.program.shapes.values
@@ -21,7 +30,7 @@ def _dimension_names(parsed: ParsedModel, name: str) -> list[str]:
         axis: plate for plate, axis in site.plates.items() if axis >= 0 and shape[axis] == parsed.metadata.plates[plate]
     }
     axes = layout.axes.get(name) or parsed.placement.value_axes.get(name)
-    if axes is None and (term := parsed.ssm.terms.get(name)) and site.kind == "observed":
+    if axes is None and (term := parsed.ssm.all_terms.get(name)) and site.kind == "observed":
         elements = term.family.shape
         axes = parsed.placement.term_axes[name] if shape[: len(elements)] == elements else None
     twin = name.removesuffix("_unobserved") + "_observed"  # from `obs_mask`
@@ -29,8 +38,8 @@ def _dimension_names(parsed: ParsedModel, name: str) -> list[str]:
         return [dim.replace(twin, name) for dim in _dimension_names(parsed, twin)]
     if axes is not None:
         names |= dict(zip(axes.series, layout.series_plates))
-    if (time := site.time_axis if axes is None else axes.time) is not None:
-        names[time] = "time" if shape[time] == len(parsed.observed_times) else f"{name}_time"
+    if (time := site.time_axis if axes is None or parsed.ssm.is_dense else axes.time) is not None:
+        names[time] = "time" if shape[time] == _count_times(parsed) else f"{name}_time"
     return [names.get(axis, f"{name}_dim_{axis}") for axis in range(len(shape))]
 
 

@@ -71,7 +71,7 @@ def _watched(latents: Latents) -> np.ndarray:
     """(chains, draws, coordinates): the globals, and of every series its parameters and some steps of its path."""
     path = latents.path
     chains, draws, steps, series, size = path.shape
-    times = np.unique(np.linspace(1, steps - 1, max(2, _WATCHED // (series * size))).astype(int))
+    times = np.unique(np.linspace(min(1, steps - 1), steps - 1, max(2, _WATCHED // (series * size))).astype(int))
     parts = latents.vector, latents.nonlinear_params, path[:, :, 0], path[:, :, times]
     return np.concatenate([x.reshape(chains, draws, x[0, 0].size) for x in parts], -1)
 

@@ -18,7 +18,6 @@ from numpyro_vkf.diagnostics.importance import (
     Latents,
     is_exact_given_globals,
     prior_log_weight,
-    series_log_weights,
 )
 from numpyro_vkf.runtime.compiling import jit_for, jit_once
 from numpyro_vkf.runtime.loops import SolverOptions
@@ -35,6 +34,7 @@ from numpyro_vkf.variational.family import (
 )
 from numpyro_vkf.variational.flow import GlobalPosterior
 from numpyro_vkf.variational.path import Conditional
+from numpyro_vkf.variational.resampling import series_log_weights
 
 QUARTER_TURN = jnp.pi / 2  # takes a standard normal to an independent one
 _AXIS_SCALE = 1.5

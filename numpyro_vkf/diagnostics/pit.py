@@ -1,6 +1,7 @@
 """Probability integral transform (PIT) values: where observations fall among their one-step predictions."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from scipy.special import bdtr, bdtrc
 from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.approximation.iterated_filter import iterated_filter
 from numpyro_vkf.approximation.linearisation import Target, differentiate
+from numpyro_vkf.hmm import HiddenMarkovModel, each_pattern
+from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_for
-from numpyro_vkf.solvers import TwoSlice
+from numpyro_vkf.solvers import TwoSlice, first_states, forward, next_states
 from numpyro_vkf.solvers.linalg import leading, matvec, select
 from numpyro_vkf.ssm import StateSpaceModel
 from numpyro_vkf.variational.family import Variational, draw_globals, draw_nonlinear_params, standard_noise
@@ -28,7 +31,7 @@ def _redraw(target: Target, path: Array, key: Array, of_latents: bool) -> dict[s
     return {
         name: term.family.redraw(at.densities[name], at.predictors[name], jax.random.fold_in(key, index))
         for index, (name, term) in enumerate(target.ssm.terms.items())
-        if term.family.is_latent == of_latents and term.placement.has_later_steps
+        if term.family.is_latent == of_latents and term.placement.has_later_steps and term.has_sampler
     }
 
 
@@ -43,6 +46,34 @@ def _predict(target: Target, pairs: TwoSlice, key: Array) -> dict[str, Array]:
     return _redraw(target, path, key, False)
 
 
+def _predict_without_a_path(ssm: StateSpaceModel, globals_: Globals, keys: Array) -> dict[str, Array]:
+    """As `_predict`, for each key. Each cell draws its window of regimes from the filter before it."""
+    hmm = cast(HiddenMarkovModel, ssm.hmm)
+    enumerated = hmm.enumerate(ssm.program, globals_)
+    potentials = hmm.log_potentials(enumerated)
+    before = jnp.concatenate([first_states(potentials)[None], next_states(forward(potentials).log_windows[:-1])])
+    predicted = hmm.by_pattern(before[..., None] + hmm.log_potentials(enumerated, with_observations=False))
+    terms = {name: x for name, x in hmm.terms.items() if x.has_sampler and x.placement.has_later_steps}
+
+    def predict(key: Array) -> dict[str, Array]:
+        chosen, above = jax.random.categorical(key, predicted, 0), {}
+        for index, (name, term) in enumerate(terms.items(), 1):
+            if not term.family.is_latent:
+                redraw = partial(term.family.redraw, predictors=None, key=jax.random.fold_in(key, index))
+                each = each_pattern(redraw, enumerated.densities[name])
+                above[name] = jnp.take_along_axis(each, leading(term.placement.gather(chosen)[None], each), 0)[0]
+        return above
+
+    return lax.map(predict, keys)
+
+
+def can_predict(ssm: StateSpaceModel) -> bool:
+    """Whether the model has steps, and can draw each from those before it."""
+    later = [part.name for part in ssm.latents if part.block.has_later_steps]
+    has_samplers = all(name in ssm.terms and ssm.terms[name].has_sampler for name in later)
+    return ssm.grid[0] > 1 and has_samplers and not ssm.has_priors_as_densities
+
+
 @jit_for(200)
 def pit_values(q: Variational, approximation: Approximation, key: Array) -> dict[str, Array]:
     """By observed site, (*elements, *event): uniform on (0, 1) if the predictions are calibrated. NaN where masked."""
@@ -53,17 +84,21 @@ def pit_values(q: Variational, approximation: Approximation, key: Array) -> dict
         shared = draw_globals(q, approximation, noise.globals_)
         nonlinear_params, _ = draw_nonlinear_params(q, shared.approximation, noise.nonlinear_params)
         seen, own = (q.target_with(shared.vector, extra, nonlinear_params) for extra in (shared.extra, None))
-        pairs = iterated_filter(seen, seen.ssm.prior_path(seen.globals_)).pairs
-        above = lax.map(lambda key: _predict(own, pairs, key), jax.random.split(key, _DRAWS_EACH))
+        if q.ssm.hmm is None:
+            pairs = iterated_filter(seen, seen.ssm.prior_path(seen.globals_)).pairs
+            above = lax.map(lambda key: _predict(own, pairs, key), jax.random.split(key, _DRAWS_EACH))
+        else:
+            above = _predict_without_a_path(q.ssm, own.globals_, jax.random.split(key, _DRAWS_EACH))
         return {name: jnp.stack([(x < 0).sum(0), (x == 0).sum(0)]) for name, x in above.items()}
 
     ssm, ranks = q.ssm, {}
-    typical = approximation.complete(q.at_centre()).evaluate(approximation.point.path)
+    typical = ssm.inputs(approximation.complete(q.at_centre()).globals_, approximation.point.path)
+    weights = ssm.program.run(typical, lambda out: {name: out.densities[name].weight for name in ssm.all_terms})
     for name, counts in lax.map(count, jax.random.split(key, _FILTERS)).items():
-        (below, ties), term = counts.sum(0), ssm.terms[name]
+        (below, ties), term = counts.sum(0), ssm.all_terms[name]
         rank = (below + jax.random.uniform(tie_key, ties.shape) * (ties + 1)) / (_FILTERS * _DRAWS_EACH + 1)
-        is_later = term.placement.gather(jnp.ones(ssm.shape[:2], bool).at[0].set(False))
-        counts = is_later & (term.family.weight(typical.densities[name]) > 0)
+        is_later = term.placement.gather(jnp.ones(ssm.grid, bool).at[0].set(False))
+        counts = is_later & (weights[name] > 0)
         ranks[name] = select(counts, rank, jnp.nan)
     return ranks
 
@@ -85,7 +120,7 @@ def _is_off(hits: np.ndarray, counts: np.ndarray, steps: np.ndarray) -> np.ndarr
 
 def measure_coverage(ssm: StateSpaceModel, name: str, ranks: np.ndarray) -> Coverage:
     """Whether a site's predictive intervals cover its data as often as they claim, from its `pit_values`."""
-    term, (steps, series, _) = ssm.terms[name], ssm.shape
+    term, (steps, series) = ssm.all_terms[name], ssm.grid
     cells = np.asarray(term.placement.gather(np.arange(steps * series).reshape(steps, series)))  # type: ignore[arg-type]
     cells = np.broadcast_to(leading(cells, ranks), ranks.shape)
     cells, ranks = cells[np.isfinite(ranks)], ranks[np.isfinite(ranks)]

@@ -13,7 +13,8 @@ from numpyro_vkf.diagnostics.labels import Labels
 from numpyro_vkf.frontend.simulation import data_sites, log_likelihoods, replicator
 from numpyro_vkf.program.program import Program
 from numpyro_vkf.runtime.compiling import jit_for
-from numpyro_vkf.variational.sampling import count_nans, map_in_chunks, require_numbers
+from numpyro_vkf.runtime.loops import map_in_chunks
+from numpyro_vkf.variational.sampling import count_nans, require_numbers
 
 Groups = dict[str, dict[str, Any]]
 _SAMPLE_DIMS = ["chain", "draw"]

@@ -92,7 +92,7 @@ def weigh(
     q = fit.q
     steps, series, size = q.ssm.shape
     num_kept = np.clip(_KEPT_NUMBERS // (count * series * size), *_KEPT_STEPS)
-    times = np.unique(np.linspace(1, steps - 1, num_kept).astype(int))
+    times = np.unique(np.linspace(min(1, steps - 1), steps - 1, num_kept).astype(int))
     batches = []
     for index in with_progress(range(math.ceil(count / BATCH)), " batches of draws"):
         own_key = jax.random.fold_in(key, index)

@@ -45,8 +45,13 @@ class Arguments(NamedTuple):
         positions = itertools.count()
         return self.map(lambda leaf: changes.get(next(positions), lambda same: same)(leaf))
 
+    def with_leaves(self, is_replaced: Callable[[Any], bool], values: Sequence[Any]) -> "Arguments":
+        """With `values`, in order, in place of the leaves that pass a test."""
+        remaining = iter(values)
+        return self.map(lambda leaf: next(remaining) if is_replaced(leaf) else leaf)
+
     def at(self, axes: ArgumentAxes, index: np.ndarray) -> "Arguments":
-        return self.change({position: partial(_take, index=index, axis=axis) for position, axis in axes.items()})
+        return self.change({position: partial(take, index=index, axis=axis) for position, axis in axes.items()})
 
     def by_name(self, model: Callable) -> dict[str, Any]:
         """By the model's own names for them, with its defaults. Raises a `TypeError` for one that it does not take."""
@@ -116,7 +121,7 @@ def guess_axes(arguments: Arguments, length: int) -> Iterator[ArgumentAxes]:
     return ({p: axis for p, (axis, _) in zip(options, guess) if axis is not None} for guess in ranked)
 
 
-def _take(leaf: Any, index: np.ndarray, axis: int) -> Any:
+def take(leaf: Any, index: np.ndarray, axis: int) -> Any:
     """`np.take` for arrays and tables. An integer is taken to count the entries."""
     return len(index) if np.ndim(leaf) == 0 else leaf.take(index, axis=axis)
 

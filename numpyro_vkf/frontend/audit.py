@@ -16,12 +16,12 @@ from numpyro_vkf.frontend.parsing import ParsedModel
 from numpyro_vkf.frontend.perturbation import nudged
 from numpyro_vkf.frontend.sites import run_model
 from numpyro_vkf.frontend.tracing import TracedModel
+from numpyro_vkf.outputs import AHEAD, Outputs
 from numpyro_vkf.program.dependence import Using
 from numpyro_vkf.program.labels import NONE
 from numpyro_vkf.program.program import run_compiled, trace
 from numpyro_vkf.program.sources import joined
 from numpyro_vkf.solvers.linalg import leading
-from numpyro_vkf.ssm import AHEAD, Outputs
 
 PLACEHOLDER_REMEDY = (
     "Prepare the observations outside the model, and take statistics such as `y.mean()` from the history. To feed an "
@@ -174,7 +174,7 @@ def check_masks(parsed: ParsedModel, inputs: dict[str, Any]) -> None:
     out = jax.device_get(run_compiled(program, inputs))
     counted = {}
     for name in model.families:
-        mask, density = out.masks.get(name, np.True_), out.densities[name]
+        mask, density = out.masks.get(model.metadata.summands.get(name, name), np.True_), out.densities[name]
         counted[name] = (density.weight > 0) & mask.reshape(mask.shape[: max(0, mask.ndim - density.fn.event_dim)])
     for site in masked:
         reached = {name: np.zeros(carry.shape, bool) for name, carry in model.carries.items()}
@@ -190,3 +190,15 @@ def check_masks(parsed: ParsedModel, inputs: dict[str, Any]) -> None:
             if all(np.array_equal(label != NONE, reached[name]) for name, label in later.items()):
                 break
             reached = {name: label != NONE for name, label in later.items()}
+
+
+def check_summands(parsed: ParsedModel, inputs: dict[str, Any]) -> None:
+    """Refuses a square that a factor adds with a positive coefficient. No Gaussian potential has that curvature."""
+    ssm, summands = parsed.ssm, parsed.metadata.summands
+    if squares := [name for name, term in ssm.terms.items() if name in summands and term.family.is_gaussian]:
+        densities = jax.device_get(run_compiled(ssm.program, inputs)).densities
+        for name in (name for name in squares if np.isnan(densities[name].fn.scale).any()):
+            raise ModelError(
+                f"The density of site '{summands[name]}' has a part that curves upwards or is NaN, as when a factor "
+                "subtracts a prior. Leave that part out, and make the site's own prior flat with `.mask(False)`."
+            )

@@ -6,9 +6,17 @@ from typing import Any
 import numpy as np
 
 from numpyro_vkf.frontend.cut_model import Reached
-from numpyro_vkf.frontend.tracing import MAX_LAG
+from numpyro_vkf.frontend.limits import MAX_LAG
 from numpyro_vkf.grid import Axes
 from numpyro_vkf.program.labels import NONE, TIED, compact, namespace
+
+
+class Tie(Exception):
+    """A term or a state depends on steps, or on series, that cannot be kept apart."""
+
+    def __init__(self, name: str, *, over_time: bool) -> None:
+        super().__init__(name)
+        self.name, self.over_time = name, over_time
 
 
 def along(shape: tuple[int, ...], axis: int, start: int = 0) -> np.ndarray:
@@ -47,27 +55,10 @@ def find_ties(reached: Reached, labels: Mapping[str, Any], states: Iterable[str]
     return ties | {name: differs(reached.next_state[name], labels[name]) for name in states}
 
 
-def input_labels(
-    shapes: Mapping[str, tuple[int, ...]], axes: Mapping[str, Axes], roles: Mapping[str, str], plate: int | None
-) -> dict[str, np.ndarray]:
-    """Each input's index in a series plate, or with no plate its time index."""
-    labels = {}
-    for name, (time, first_step, series) in axes.items():
-        if plate is not None:
-            axis, start = series[plate] if plate < len(series) else None, 0
-        elif roles.get(name) == "series":  # it belongs to every step
-            continue
-        else:
-            axis, start = time, first_step
-        labels[name] = np.broadcast_to(start, shapes[name]) if axis is None else along(shapes[name], axis, start)
-    return labels
-
-
-def regular_axes(labels: list[Any], length: int, counts: list[int], is_scanned: bool) -> Axes | None:
-    """Axes for an output from its labels over time and over each plate, if they lie on a regular grid."""
+def _series_axes(labels: list[Any], counts: list[int], is_scanned: bool) -> list[int] | None:
     if namespace(*labels) is not np:
         return None
-    shape, times = labels[0].shape, compact(labels[0])
+    shape = labels[0].shape
     series: list[int] = []
     for label, count in zip(labels[1:], counts):
         free = [axis for axis, size in enumerate(shape) if size == count and axis not in series and axis >= is_scanned]
@@ -76,6 +67,14 @@ def regular_axes(labels: list[Any], length: int, counts: list[int], is_scanned: 
             series.append(found[0])
         elif count > 1:
             return None
+    return series
+
+
+def regular_axes(labels: list[Any], length: int, counts: list[int], is_scanned: bool) -> Axes | None:
+    """Axes for an output from its labels over time and over each plate, if they lie on a regular grid."""
+    if (series := _series_axes(labels, counts, is_scanned)) is None:
+        return None
+    shape, times = labels[0].shape, compact(labels[0])
     found = matching_axis(labels[0], [0] if is_scanned else [a for a in range(len(shape)) if a not in series])
     if is_scanned and (times == NONE).all():  # it depends on no step, but still has one entry for each
         found = 0, length - shape[0]
@@ -84,8 +83,30 @@ def regular_axes(labels: list[Any], length: int, counts: list[int], is_scanned: 
     return Axes(None, 0, tuple(series)) if np.isin(times, (NONE, 0)).all() and not is_scanned else None
 
 
+def window_axes(labels: list[Any], length: int, counts: list[int]) -> Axes | None:
+    """The same for an output that starts late, comes only every few steps, or belongs to one of the first steps."""
+    if (series := _series_axes(labels, counts, False)) is None or (times := compact(labels[0])).min() < 0:
+        return None
+    shape, first = labels[0].shape, int(times.min())
+    if times.max() == first <= MAX_LAG:
+        return Axes(None, first, tuple(series))
+    for axis in (axis for axis, size in enumerate(shape) if axis not in series and size > 1):
+        stride = (length - 1 - first) // (shape[axis] - 1)
+        if stride and (times == first + stride * compact(along(shape, axis))).all():
+            return Axes(axis, first, tuple(series), stride)
+    return None
+
+
 def times_spanned(labels: Any, axes: Axes | None, length: int) -> range:
-    """The time indices that an observed site spans. Ragged data span every step, also those that they skip."""
-    if axes is None:
+    """The time indices that an observed site spans. Data that skip steps span those too."""
+    if axes is None or axes.stride > 1:
         return range(0 if namespace(labels) is np and (compact(labels) == 0).any() else 1, length)
     return range(axes.first_step, axes.first_step + (1 if axes.time is None else labels.shape[axes.time]))
+
+
+def lagging_axis(highest: Any, length: int) -> int | None:
+    """The axis of an output that has an entry for each step, if every entry ends the same few steps before its own."""
+    for axis, size in enumerate(highest.shape if namespace(highest) is np else ()):
+        if size == length - 1 and (common_offset([(along(highest.shape, axis, 1), highest)]) or 0) > 0:
+            return axis
+    return None

@@ -6,16 +6,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from numpyro_vkf.families import Family
 from numpyro_vkf.frontend.cut_model import CutModel, Reached
 from numpyro_vkf.frontend.layout import Layout
 from numpyro_vkf.frontend.placement import Placement
 from numpyro_vkf.frontend.tracing import TracedModel
-from numpyro_vkf.program.degrees import AFFINE, DISCONTINUOUS, EXPONENTIAL, LOGISTIC, OTHER
+from numpyro_vkf.program.degrees import AFFINE, DISCONTINUOUS, OTHER
 from numpyro_vkf.ssm import TRANSITION
-
-# By the kind of a parameter: the degree that its link turns into an affine linear predictor.
-_LINEAR_DEGREE = {"real": AFFINE, "residual": AFFINE, "positive": EXPONENTIAL, "simplex": EXPONENTIAL, "unit": LOGISTIC}
 
 
 class Linearity(NamedTuple):
@@ -31,11 +27,6 @@ def _highest(degrees: Iterable[np.ndarray]) -> int:
     return max((int(x.max()) for x in degrees), default=0)
 
 
-def _has_linear_predictors(family: Family, degrees: list[np.ndarray]) -> bool:
-    each = [(degrees[leaf.position], _LINEAR_DEGREE[leaf.kind]) for leaf in family.leaves]
-    return all(((found <= OTHER) | (found == wanted)).all() for found, wanted in each)
-
-
 def _transition_degree(found: Reached, states: Collection[str]) -> int:
     return _highest(part[name] for part in (found.first, found.next_state) for name in states)
 
@@ -47,7 +38,7 @@ def _is_linear(site: str, others: Collection[str], model: CutModel, families: Ma
         scales = [found.terms[name][leaf.position] for leaf in family.leaves if leaf.is_scale]
         # A scale could trade against the residual that it measures.
         moves_a_scale = any(family.is_residual) and _highest(scales) > OTHER
-        if moves_a_scale or not _has_linear_predictors(family, found.terms[name]):
+        if moves_a_scale or not family.has_linear_predictors(found.terms[name]):
             return False
     return _transition_degree(found, states) <= AFFINE
 
@@ -61,7 +52,11 @@ def find_linearity(
     while True:
         families = traced.families([*linear, *stepwise])
         # The prior of a per-series or initial site may be anything.
-        priors = [name for name in layout.roles if (a := placement.term_axes.get(name)) and a.time is None]
+        priors = [
+            name
+            for name in layout.named("global", "series", "initial")
+            if (a := placement.term_axes.get(name)) and a.time is None
+        ]
         steps = {name: family for name, family in families.items() if name not in priors}
         # First with the other such sites held: a mean that multiplies a coefficient is linear once that is given.
         for others in (stepwise, stepwise + linear):
@@ -73,17 +68,23 @@ def find_linearity(
         linear = [name for name in linear if name not in nonlinear]
 
     found, _ = model.degrees(dict.fromkeys(linear + stepwise, AFFINE))
-    curved = {name for name, family in families.items() if not _has_linear_predictors(family, found.terms[name])}
-    linked = {name for name, f in families.items() if any(_LINEAR_DEGREE[leaf.kind] != AFFINE for leaf in f.leaves)}
+    curved = {name for name, family in families.items() if not family.has_linear_predictors(found.terms[name])}
+    linked = {name for name, f in families.items() if any(leaf.linear_degree != AFFINE for leaf in f.leaves)}
+
+    # Densities read lags from the state. Where those are not affine in the path, what holds of the path is no guide.
+    is_lag_affine = _highest(found.step_outputs[name] for name in layout.lags if name in found.step_outputs) <= AFFINE
+    unknown = frozenset() if is_lag_affine else layout.windowed
+    curved |= unknown & families.keys()
 
     in_everything, densities = model.degrees(dict.fromkeys(model.shapes, AFFINE))
     thresholded = [name for name, degree in densities.items() if degree == DISCONTINUOUS]
     thresholded += [TRANSITION] * (_highest(jax.tree.leaves(in_everything[:2])) == DISCONTINUOUS)
     return Linearity(
         nonlinear_params=tuple(name for name in layout.named("series") if name not in linear),
-        has_affine_transition=_transition_degree(found, states) <= AFFINE,
+        has_affine_transition=is_lag_affine and _transition_degree(found, states) <= AFFINE,
         affine_terms=frozenset(families.keys() - curved - linked),
         curved_terms=frozenset(curved),
-        affine_sites=frozenset(name for name, degrees in found.deterministic.items() if degrees.max() <= AFFINE),
+        affine_sites=frozenset(name for name, degrees in found.deterministic.items() if degrees.max() <= AFFINE)
+        - unknown,
         thresholded=tuple(thresholded),
     )

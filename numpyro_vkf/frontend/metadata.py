@@ -1,6 +1,6 @@
 """What runs of a model have shown of its sites, apart from their values."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,10 @@ class Site(NamedTuple):
     is_discrete: bool = False
     scale: float = 1.0  # of a latent site's density
     options: Mapping[str, Any] = {}  # a param's keyword arguments
+    values: range = range(0)  # that a discrete latent site can take, if they are few
+    joint_dims: int = 0  # the last axes of an observed site, along which its numbers are not independent
+    is_positive: bool = False  # a latent site, which may then be a scale
+    has_sampler: bool = True  # for each of its elements; a factor or a density over a whole array has none
 
 
 @dataclass
@@ -31,6 +35,8 @@ class SiteMetadata:
     subsampled: dict[str, tuple[int, int]] = field(default_factory=dict)  # by plate: its size, and how many are used
     predicted: frozenset[str] = frozenset()  # latent sites with no observed descendant
     carry_transforms: dict[int, dict[int, Any]] = field(default_factory=dict)  # by scan, then by carry leaf
+    summands: dict[str, str] = field(default_factory=dict)  # by the name of each, the site that it is a part of
+    stacks: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by the name of each, the densities in it
 
     @property
     def series_scale(self) -> float:
@@ -39,6 +45,43 @@ class SiteMetadata:
 
     def named(self, kind: str) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind == kind]
+
+    def site_name(self, density: str) -> str:
+        """Of the site that a density belongs to, or of a stack's first."""
+        density = self.stacks.get(density, [density])[0]
+        return self.summands.get(density, density)
+
+    def site_of(self, density: str) -> Site:
+        return self.sites[self.site_name(density)]
+
+    def is_prior(self, density: str) -> bool:
+        """A factor's summands count as such: nothing tells those that hold observations from the others."""
+        return self.site_of(density).kind == "latent" or self.stacks.get(density, [density])[0] in self.summands
+
+    def terms(self, densities: Iterable[str]) -> list[str]:
+        """Those that add up to the log joint, with summands and stacks in place of what they stand for."""
+        covered = {*self.summands.values(), *(name for members in self.stacks.values() for name in members)}
+        return [name for name in densities if name not in covered]
+
+    def remaining(self, densities: Iterable[str], taken: Collection[str]) -> tuple[str, ...]:
+        """Those that add up to the rest of the log joint, once some are `taken`. They are whole sites if possible."""
+        used = {member for name in taken for member in self.stacks.get(name, [name])}
+        split = {self.summands[name] for name in used if name in self.summands}
+        whole = [name for name in densities if name not in used and name not in self.stacks]
+        return tuple(x for x in whole if (self.summands[x] in split if x in self.summands else x not in split))
+
+    def possible_time_axes(self, name: str, shape: tuple[int, ...]) -> list[int]:
+        """For a site that no path shows it for, the longest first: a scan's, or any in no plate of latent sites."""
+        site = self.site_of(name)
+        if site.is_scanned or name in self.stacks:
+            return [0] if shape else []
+        of_latents = {plate for other in self.named("latent") for plate in self.sites[other].plates}
+        taken = {axis for plate, axis in site.plates.items() if plate in of_latents}
+        free = [axis for axis, size in enumerate(shape) if axis not in taken and size > 1]
+        return sorted(free or range(len(shape)), key=lambda axis: -shape[axis])
+
+    def likely_time_axis(self, name: str, shape: tuple[int, ...]) -> int | None:
+        return next(iter(self.possible_time_axes(name, shape)), None)
 
     def declared_series(self) -> dict[str, int]:
         """The time axis of each inferred site that is in a scan, or is a random walk."""

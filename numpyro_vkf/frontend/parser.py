@@ -12,17 +12,18 @@ from jax import Array
 
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.frontend.arguments import Arguments
-from numpyro_vkf.frontend.audit import check_data, check_masks
+from numpyro_vkf.frontend.audit import check_data, check_masks, check_summands
 from numpyro_vkf.frontend.future import end_at_last_observations
 from numpyro_vkf.frontend.layout import Layout
 from numpyro_vkf.frontend.metadata import SiteMetadata
 from numpyro_vkf.frontend.parsing import Hints, ParsedModel, parse
 from numpyro_vkf.frontend.tracing import TracedModel, trace_model
+from numpyro_vkf.outputs import KEY, Globals
 from numpyro_vkf.program.program import Program, run_compiled
 from numpyro_vkf.runtime.cache import Cache
 from numpyro_vkf.runtime.compiling import jit_once
 from numpyro_vkf.runtime.eager import eagerly, require_same_hashing
-from numpyro_vkf.ssm import KEY, Globals, StateSpaceModel
+from numpyro_vkf.ssm import StateSpaceModel
 
 _CACHED_DATA_SETS = 3
 
@@ -129,6 +130,7 @@ class Parser:
                 if traced.is_concrete:
                     check_data(traced, data.initial_inputs)
                     check_masks(data.parsed, data.initial_inputs)
+                    check_summands(data.parsed, data.initial_inputs)
                 return end_at_last_observations(traced, data.parsed, lambda: data.initial_globals)
 
         key = traced.digest and (traced.digest, hints)

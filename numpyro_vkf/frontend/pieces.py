@@ -1,12 +1,13 @@
 """Finds out whether a model can be called on a few steps at a time, and reads it if so.
 
 A piece's arguments are stretched to a longer series and varied. The model can be read in pieces if each half of that
-series, alone, gives the densities that it has in the whole.
+series, alone, gives the densities that it has in the whole. A model that reads windows is handed some idle steps before
+each piece, in whose place it reads the lags that the filter holds.
 """
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -15,95 +16,110 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.errors import ModelError
-from numpyro_vkf.frontend.arguments import (
-    MODEL_COMPLAINTS,
-    ArgumentAxes,
-    Arguments,
-    Features,
-    distant,
-    guess_axes,
-    nearby,
-    vary,
-)
+from numpyro_vkf.errors import ModelError, quoted
+from numpyro_vkf.frontend.arguments import MODEL_COMPLAINTS, Arguments, Features, distant, nearby, vary
+from numpyro_vkf.frontend.pace import find_paces
 from numpyro_vkf.frontend.parser import DataSet, Parser
 from numpyro_vkf.frontend.parsing import Hints, ParsedModel
 from numpyro_vkf.frontend.perturbation import pseudorandom
 from numpyro_vkf.frontend.tracing import TracedModel
 from numpyro_vkf.grid import Block
+from numpyro_vkf.hmm import HiddenMarkovModel
+from numpyro_vkf.lags import period_of
+from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_once
-from numpyro_vkf.ssm import Globals, StateSpaceModel
+from numpyro_vkf.solvers import IMPOSSIBLE
+from numpyro_vkf.ssm import StateSpaceModel
 
 # Half lengths, all prime so that no season repeats in them. A short series shows a mean over time, and a long one a
-# slow trend or a late break.
-_SHORT, _LONG = 11, (10_007, 1009, 101)
+# slow trend or a late break. The short one must still be longer than any window that a state can hold.
+_SHORT, _LONG = (11, 37, 131), (10_007, 1009, 101)
 _LONG_NUMBERS = 2**21
-
+_FEWEST_IDLE_STEPS = 3  # so that a path is still the largest site of a factor
 
 _OR_REFILTER = "Or call `filter` on the whole series each time."
 
 
-def _count_steps(traced: TracedModel) -> int:
+def _carried_steps(traced: TracedModel) -> int:
     return max((carry.shape[0] for carry in traced.time_carries()), default=0)
 
 
 class Pieces:
-    """A model that was found to be readable in pieces like `piece`. Raises if it is not."""
+    """A model that was found to be readable in pieces like `piece`. Raises if it is not.
 
-    def __init__(self, piece: Arguments, parser: Parser, hints: Hints) -> None:
+    `width` is how many numbers the filter holds for each series.
+    """
+
+    def __init__(self, piece: Arguments, parser: Parser, hints: Hints, width: int) -> None:
         self._piece, self._trace = piece, parser.trace
-        try:
-            self._traced = parser.trace(piece)
-            self.steps = _count_steps(self._traced)
-        except MODEL_COMPLAINTS as error:
-            raise ModelError(
-                f"`update` calls the model on the new steps alone, which failed ({type(error).__name__}: {error}). "
-                f"Keep the time axis, as in `y[t : t + 1]`. {_OR_REFILTER}"
-            ) from error
-        self._axes = next(filter(self._stretches, guess_axes(piece, self.steps)), {})
-        if not self._axes:
-            raise ModelError(
-                f"`update` calls the model on the new steps alone. It made {self.steps} steps of them, and that number "
-                "does not follow the length of its arguments. Pass arrays, not lists, with the axes that `filter` was "
-                "given and one entry per new step, as in `y[t : t + 1]`. The model must take its length from them, "
-                f"with every step in the path. {_OR_REFILTER}"
-            )
-        self.made_up = parser.structure(parser.trace(self._made_up(2 * _SHORT, nearby)), hints)
-        _require_even_steps(self.made_up.parsed)
+        self._half = next((half for half in _SHORT if half > width), _SHORT[-1])
 
-    def _stretches(self, axes: ArgumentAxes) -> bool:
-        """Whether these axes lengthen the path, and no site along more than one axis."""
+        def count_steps(traced: TracedModel) -> int:
+            return _carried_steps(traced) or parser.structure(traced, hints).ssm.grid[0] - 1
+
         try:
-            traced = self._trace(self._piece.at(axes, np.arange(2 * _SHORT) % self.steps))
-            shapes = [jax.tree.leaves(t.program.shapes.densities) for t in (traced, self._traced)]
-            is_one_axis = all(np.not_equal(new.shape, old.shape).sum() <= 1 for new, old in zip(*shapes))
-            return is_one_axis and _count_steps(traced) == 2 * _SHORT
-        except MODEL_COMPLAINTS:
-            return False
+            steps, failure = _carried_steps(parser.trace(piece)), None
+        except MODEL_COMPLAINTS as error:
+            steps, failure = 0, error
+        found = None
+        for pace in find_paces(piece, parser.trace, count_steps, steps, 2 * self._half):
+            self._pace = pace
+            with suppress(*MODEL_COMPLAINTS) if found else nullcontext():
+                self.made_up = parser.structure(parser.trace(self._made_up(2 * self._half, nearby)), hints)
+                # A kernel that happens to be as long as the piece must not be stretched, and would change the state.
+                is_as_wide = self.made_up.ssm.filtered_shape[1] == width
+                found = (pace, self.made_up) if is_as_wide or found is None else found
+                if is_as_wide or not (self.made_up.ssm.registers or self.made_up.ssm.is_dense):
+                    break
+        if found is None:
+            raise _no_pace(steps, failure) from failure
+        pace, self.made_up = found
+        if not (self.made_up.ssm.registers or self.made_up.ssm.hmm or pace.steps(1) == pace.stride == 1):
+            raise _no_pace(steps, failure) from failure
+        ssm = self.made_up.ssm
+        pace = self._pace = (
+            pace._replace(extra=ssm.grid[0] - 1 - 2 * self._half * pace.stride) if ssm.registers else pace
+        )
+        idle = max(period_of(ssm.registers) - 1, _FEWEST_IDLE_STEPS) if ssm.registers else 0
+        self._padding = max(0, math.ceil((idle - pace.extra) / pace.stride))  # entries before a piece
+        self.idle_steps = pace.steps(self._padding)
+        _require_even_steps(self.made_up.parsed, pace.steps(2 * self._half), self.idle_steps)
 
     def _made_up(self, length: int, change: Callable) -> Arguments:
-        stretched = self._piece.at(self._axes, np.arange(length) % self.steps)
-        return stretched.change(dict.fromkeys(self._axes, partial(vary, change=change)))
+        stretched = self._pace.stretched(self._piece, length)
+        return stretched.change(dict.fromkeys(self._pace.axes, partial(vary, change=change)))
 
-    def read(self, piece: Arguments) -> DataSet:
-        traced = self._trace(piece)
+    def _whole(self, arguments: Arguments) -> DataSet:
+        traced = self._trace(arguments)
         return DataSet(traced, self.made_up.parsed.like(traced), None)
+
+    def read(self, piece: Arguments, entries: int | None = None) -> DataSet:
+        """For steps that continue earlier ones. `entries` is the length of a piece that differs from the first."""
+        if not self._padding and not self.idle_steps:
+            return self._whole(piece)
+        entries = entries or self._pace.entries
+        data = self._whole(self._pace.at(piece, entries, np.arange(-self._padding, entries).clip(0)))
+        times = np.broadcast_to(np.arange(data.ssm.grid[0])[:, None], data.ssm.grid)
+        ssm = data.ssm.only_at((times == 0) | (times > self.idle_steps)) if self.idle_steps else data.ssm
+        return DataSet(data.traced, data.parsed._replace(ssm=ssm), None)
 
     def require_same_densities(self, globals_: Globals, pair: Array, features: Features) -> None:
         """`globals_` and `pair` (series, d) are typical values."""
-        find_change = partial(self._find_change, globals_, pair, features)
-        changed = find_change(self.made_up.traced.arguments, _SHORT)
-        width = math.prod(pair.shape) + sum(map(np.size, jax.tree.leaves(self._piece))) // self.steps
-        if not changed and (half := next((half for half in _LONG if half * width < _LONG_NUMBERS), 0)):
+        find_change, short = partial(self._find_change, globals_, pair, features), self._half
+        changed = find_change(self.made_up.traced.arguments, short)
+        ssm, numbers = self.made_up.ssm, sum(map(np.size, jax.tree.leaves(self._piece))) // self._pace.entries
+        runs = ssm.hmm.num_patterns if ssm.hmm else period_of(ssm.registers)
+        width = runs * self._pace.stride * math.prod(pair.shape) + numbers
+        if not changed and (half := next((x for x in _LONG if x > short and x * width < _LONG_NUMBERS), 0)):
             # Data that stay near the real ones leave small residuals, in which a small effect of time shows.
             changed = find_change(self._made_up(2 * half, partial(nearby, share=0.0)), half)
         for sign in (1, -1):
             with suppress(*MODEL_COMPLAINTS), np.errstate(all="ignore"):
-                changed = changed or find_change(self._made_up(2 * _SHORT, partial(distant, sign=sign)), _SHORT)
+                changed = changed or find_change(self._made_up(2 * short, partial(distant, sign=sign)), short)
         if changed:
             raise ModelError(
                 f"`update` calls the model on the new steps alone, and that changes {changed}. The model may build "
-                "time from `arange(len(y))` or a counter, take a statistic such as `y.mean()`, or carry earlier data. "
+                "time from `arange(len(y))` or a counter, take a statistic such as `y.mean()`, or read earlier data. "
                 f"Compute such values outside the model, and pass them as arguments with one entry per step. "
                 f"{_OR_REFILTER}"
             )
@@ -111,21 +127,42 @@ class Pieces:
     def _find_change(self, globals_: Globals, pair: Array, features: Features, whole: Arguments, half: int) -> str:
         """Something that differs between `whole` and one of its halves alone."""
 
-        def by_time(arguments: Arguments, globals_: Globals, path: Any) -> dict[str, np.ndarray]:
-            ssm = self.read(arguments).ssm
-            return jax.device_get(_by_time(ssm, globals_, path, features(ssm, arguments)))
+        def by_time(data: DataSet, globals_: Globals, path: Any, carries: Any = None) -> tuple[dict, Any]:
+            if data.ssm.hmm is not None:
+                return jax.device_get(_regimes_by_time(data.ssm, globals_, carries))
+            return jax.device_get(_by_time(data.ssm, globals_, path, features(data.ssm, data.traced.arguments))), None
 
-        path = _near(pair, jnp.zeros(2 * half + 1), np.arange(pair.shape[1]) >= self.made_up.ssm.num_linear_params)
+        data, middle = self._whole(whole), self._pace.steps(half)
+        path = _near(pair, jnp.zeros(data.ssm.grid[0]), np.arange(pair.shape[1]) >= data.ssm.num_linear_params)
         # A small difference of large numbers has more rounding error than its own size suggests.
-        expected, jittered = by_time(whole, globals_, path), by_time(whole, *_jitter((globals_, path)))
-        for start in (0, half):
-            times = np.append(0, np.arange(start, start + half) + 1)
-            found = by_time(whole.at(self._axes, times[1:] - 1), globals_, np.asarray(path)[times])
-            skip = int(start > 0)  # a later piece takes its time 0 from the filter
+        expected, jittered = by_time(data, globals_, path)[0], by_time(data, *_jitter((globals_, path)))[0]
+        first, second = (self._pace.at(whole, 2 * half, start + np.arange(half)) for start in (0, half))
+        later = np.append(0, np.arange(middle - self.idle_steps + 1, len(path)).clip(1))
+        carries = None
+        # A later piece takes its time 0, and its idle steps, from the filter.
+        for part, times, skip in (
+            (self._whole(first), np.arange(middle + 1), 0),
+            (self.read(second, half), later, self.idle_steps + 1),
+        ):
+            found, carries = by_time(part, globals_, np.asarray(path)[times], carries)
             for name, values in found.items():
                 if not _agree(values[skip:], expected[name][times[skip:]], jittered[name][times[skip:]]):
                     return name
         return ""
+
+
+def _no_pace(steps: int, failure: Exception | None) -> ModelError:
+    if failure is not None:
+        return ModelError(
+            f"`update` calls the model on the new steps alone, which failed ({type(failure).__name__}: {failure}). "
+            f"Keep the time axis, as in `y[t : t + 1]`. {_OR_REFILTER}"
+        )
+    return ModelError(
+        f"`update` calls the model on the new steps alone. It made {steps} steps of them, and that number does not "
+        "follow the length of its arguments. Pass arrays, not lists, with the axes that `filter` was given and one "
+        "entry per new step, as in `y[t : t + 1]`. The model must take its length from them, with every step in the "
+        f"path. {_OR_REFILTER}"
+    )
 
 
 def _agree(found: np.ndarray, expected: np.ndarray, jittered: np.ndarray) -> bool:
@@ -163,13 +200,32 @@ def _by_time(ssm: StateSpaceModel, globals_: Globals, path: Array, features: Arr
     return results
 
 
-def _require_even_steps(parsed: ParsedModel) -> None:
-    ssm, steps = parsed.ssm, slice(1, parsed.ssm.shape[0])
-    placements = {name: term.placement for name, term in ssm.terms.items()}
-    placements |= {part.name: part.block for part in ssm.latents + ssm.carries}
+@jit_once
+def _regimes_by_time(ssm: StateSpaceModel, globals_: Globals, carries: Any) -> tuple[dict[str, Array], Any]:
+    """The same for a model with no continuous path, and the carries that it hands on."""
+    hmm = cast(HiddenMarkovModel, ssm.hmm)
+    enumerated = hmm.enumerate(ssm.program, globals_, tuple(site.name for site in ssm.step_sites), carries)
+    potentials = hmm.log_potentials(enumerated)
+    results = {f"the densities of {quoted(hmm.terms)}": jnp.where(potentials > IMPOSSIBLE / 2, potentials, 0.0)}
+    for name, block, _ in ssm.step_sites:
+        results[f"the value of site '{name}'"] = hmm.by_window(jax.vmap(block.total)(1.0 * enumerated.values[name]))
+    return results, hmm.last_carries(enumerated)
+
+
+def _require_even_steps(parsed: ParsedModel, steps: int, idle_steps: int) -> None:
+    """Everything must lie before the new steps, or run through all of them."""
+    ssm = parsed.ssm
+    placements = {name: term.placement for name, term in ssm.all_terms.items()}
+    placements |= {part.name: part.block for part in (*ssm.local_sites, *ssm.carries)}
     for name, place in placements.items():
-        if not isinstance(place, Block) or place.steps not in (steps, slice(0, 1)) or steps.stop != 2 * _SHORT + 1:
-            what = f"site '{name}'" if name in parsed.metadata.sites else "a recursion"
+        is_even = isinstance(place, Block) and place.steps.start <= idle_steps + place.axes.stride
+        is_even = is_even and (place.steps.stop == steps + 1 or place.steps.stop <= idle_steps + 1)  # type: ignore[union-attr]
+        if not is_even or ssm.grid[0] != steps + 1 or (ssm.hmm and idle_steps):
+            what = (
+                "a recursion"
+                if name in dict.fromkeys(x.name for x in ssm.carries)
+                else f"site '{parsed.metadata.site_name(name)}'"
+            )
             raise ModelError(
                 f"`update` calls the model on the new steps alone, but {what} does not have one entry for each of "
                 "them: it is ragged, lags the other sites, or treats the first step apart. Write one `scan` over all "

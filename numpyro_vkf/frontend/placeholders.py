@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numpyro_vkf.densities import log_density
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.frontend.arguments import MODEL_COMPLAINTS, Arguments, distant, nearby, vary
 from numpyro_vkf.frontend.audit import PLACEHOLDER_REMEDY
+from numpyro_vkf.frontend.feedback import observed_values
+from numpyro_vkf.frontend.future import observed_cells
+from numpyro_vkf.frontend.horizon import Horizon, count_observed_steps
+from numpyro_vkf.frontend.in_order import data_in_a_factor
+from numpyro_vkf.frontend.limits import MAX_LAG
 from numpyro_vkf.frontend.parsing import ParsedModel
-from numpyro_vkf.frontend.tracing import MAX_LAG, TracedModel
-from numpyro_vkf.program.program import run_compiled
+from numpyro_vkf.frontend.tracing import TracedModel
+from numpyro_vkf.outputs import AHEAD
 from numpyro_vkf.runtime.compiling import jit_once
-from numpyro_vkf.ssm import AHEAD, StateSpaceModel
+from numpyro_vkf.ssm import StateSpaceModel
 
 Continued = tuple[StateSpaceModel, Any]  # a model with a future, and the encoder's features
 
@@ -36,17 +41,13 @@ def _differences(new: dict[str, Any], old: dict[str, Any]) -> list[str]:
 
 def count_lead_in(traced: TracedModel, parsed: ParsedModel, inputs: dict[str, Any]) -> int:
     """By how many entries the observations' argument is longer than the path, as in `scan(step, y[0], y[1:])`."""
-
-    arguments, observed, steps = traced.arguments, traced.metadata.named("observed"), len(parsed.observed_times)
-
-    def data(varied: Arguments) -> dict[str, Any]:
-        program = replace(traced, arguments=varied).retrace(lambda out: {n: out.values[n] for n in observed}, inputs)
-        return run_compiled(program, inputs)
-
+    arguments, steps = traced.arguments, count_observed_steps(parsed)
+    data = partial(observed_values, traced, inputs=inputs)
+    longest = steps if parsed.ssm.shape[0] == 1 or parsed.ssm.registers else MAX_LAG  # else the data are ragged
     for position, leaf in enumerate(jax.tree.leaves(arguments)):
         extra = min((size - steps for size in np.shape(leaf) if size >= steps), default=0)
         is_ragged = any(term.family.shape == np.shape(leaf) for term in parsed.ssm.terms.values())
-        if 0 < extra <= MAX_LAG and not is_ragged:
+        if 0 < extra <= longest and not is_ragged:
             expected = jax.device_get(data(arguments))
             if any(_differences(found, expected) for found in _variations(arguments, position, True, data)):
                 return extra
@@ -58,41 +59,48 @@ def _outcome(continued: Continued, inputs: dict[str, Any]) -> tuple[dict, dict]:
     """Every site's value, with observed sites holding their data; and all that a forecast rests on."""
     ssm, features = continued
     assert ssm.future is not None
-    live, ahead, program = ssm.future
-    out = program.run(inputs | {AHEAD: ahead}, lambda out: out._replace(corrections={}))
+    out = ssm.future.program.run(
+        inputs | {AHEAD: ssm.future.ahead}, lambda out: out._replace(corrections={}, densities={})
+    )
+    data, densities = ssm.program.run(
+        inputs, lambda own: ({name: own.values[name] for name in out.drawn}, own.densities)
+    )
     basis: dict[str, Any] = {f"site '{name}'": [value] for name, value in (out.unconstrained | out.drawn).items()}
-    for name, term in ssm.terms.items():
-        predictors = term.family.predictors(out.densities[name])
-        log_density = term.family.log_density(out.densities[name], predictors)
-        basis.setdefault(f"site '{name}'", []).append(jnp.where(term.placement.gather(live), log_density, 0.0))
+    for name, term in ssm.all_terms.items():
+        each = densities[name].weight * log_density(densities[name], term.family.is_latent)
+        counts = (densities[name].weight > 0) & (ssm.hmm or ssm).counted.get(name, True)
+        basis.setdefault(f"site '{name}'", []).append(jnp.where(counts, each, 0.0))
     if features is not None:
-        basis["the encoder's features"] = jnp.where(live[1:, :, None], features, 0.0)
-    return out.values, basis
+        is_read = observed_cells(ssm, inputs) if ssm.live is None else ssm.live
+        basis["the encoder's features"] = jnp.where(is_read[1:, :, None], features, 0.0)
+    return out.values | data, basis
 
 
 def check_placeholders(
-    arguments: Arguments,
+    traced: TracedModel,
     whole: Continued,
     continued: Callable[[Arguments], Continued],
     inputs: dict[str, Any],
-    horizon: int,
+    horizon: Horizon,
 ) -> set[str]:
     """Raises if a forecast would rest on the placeholders. Returns the deterministic sites that merely show them."""
     ssm, (values, basis) = whole[0], jax.device_get(_outcome(whole, inputs))
-    assert ssm.future is not None
-    observed: dict[str, Any] = {name: ssm.future.ahead[name] for name in ssm.future.program.graph.outputs.drawn}
+    arguments, observed, metadata = traced.arguments, horizon.observed, traced.metadata
+    factors = {f"site '{name}'": site for name, site in metadata.summands.items() if site in metadata.named("observed")}
     touched: set[str] = set()
     for position, leaf in enumerate(jax.tree.leaves(arguments)):
         shape = np.shape(leaf)
         masks = [mask for mask in observed.values() if mask.shape == shape][:1] or [
-            (np.arange(-size, 0) >= -horizon).reshape(-1, *[1] * (len(shape) - axis - 1))
+            (np.arange(-size, 0) >= -horizon.length).reshape(-1, *[1] * (len(shape) - axis - 1))
             for axis, size in enumerate(shape)
-            if abs(size - ssm.shape[0]) <= MAX_LAG + 1
+            if size == horizon.entries or abs(size - ssm.grid[0]) <= MAX_LAG + 1
         ]
         for mask in masks:
             outcomes = _variations(arguments, position, mask, lambda varied: _outcome(continued(varied), inputs))
             for new_values, new_basis in outcomes:
                 moved, leaks = _differences(new_values, values), _differences(new_basis, basis)
+                if in_factors := {factors[name] for name in leaks if name in factors}:
+                    raise data_in_a_factor(in_factors)
                 if not (sites := [name for name in moved if name in observed]):
                     break  # a covariate
                 if leaks:
@@ -101,7 +109,7 @@ def check_placeholders(
                         f"{leaks[0]}. {PLACEHOLDER_REMEDY}"
                     )
                 touched.update(moved)
-    for name in observed.keys() & ssm.terms.keys() - touched:
+    for name in observed.keys() & ssm.all_terms.keys() - touched:
         if observed[name].any():
             raise ModelError(
                 f"No argument holds the placeholders of site '{name}', so `forecast` cannot check them. "

@@ -10,10 +10,10 @@ from jax import Array
 from numpyro_vkf.frontend.arguments import ArgumentAxes, Arguments
 from numpyro_vkf.frontend.perturbation import nudged
 from numpyro_vkf.frontend.tracing import TracedModel
+from numpyro_vkf.outputs import KEY
 from numpyro_vkf.program.program import Program
 from numpyro_vkf.program.sources import joined
 from numpyro_vkf.runtime.compiling import jit_once
-from numpyro_vkf.ssm import KEY
 
 _TRIAL_SERIES = 1009
 

@@ -10,8 +10,8 @@ from jax import Array
 
 from numpyro_vkf.densities import log_density
 from numpyro_vkf.frontend.tracing import KEY_SHAPE, TracedModel
+from numpyro_vkf.outputs import AHEAD, KEY
 from numpyro_vkf.program.program import Program
-from numpyro_vkf.ssm import AHEAD, KEY
 
 
 def data_sites(traced: TracedModel) -> dict[str, int]:

@@ -13,14 +13,24 @@ from jax import Array, lax
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
-from numpyro_vkf.densities import latent_density, observed_density, unwrap
+from numpyro_vkf.densities import (
+    factor_density,
+    is_given_as_a_density,
+    latent_density,
+    log_density,
+    observed_density,
+    unwrap,
+)
 from numpyro_vkf.errors import ModelError
+from numpyro_vkf.families import constraint_kind
+from numpyro_vkf.frontend.centres import centre_of, finite_values
+from numpyro_vkf.frontend.limits import MAX_DENSE, too_long_a_loop
 from numpyro_vkf.frontend.metadata import INDICES, Site, SiteMetadata
 from numpyro_vkf.frontend.observations import check_shapes, with_length_check
 from numpyro_vkf.frontend.splicing import site_key, splice_latent, splice_observed, without_placeholders
 from numpyro_vkf.frontend.walks import find_walk
+from numpyro_vkf.outputs import AHEAD, KEY, Outputs
 from numpyro_vkf.runtime.eager import is_concrete
-from numpyro_vkf.ssm import AHEAD, KEY, Outputs
 
 HANDLER_LOCK = threading.RLock()  # NumPyro has one stack of handlers for all threads, so they run models in turn
 
@@ -71,19 +81,22 @@ class _Fed(NamedTuple):
     log_jacobian: Array
 
 
-def _centre(fn: Any, shape: tuple[int, ...]) -> Array:
-    """A typical unconstrained value, found without sampling."""
-    base, _ = unwrap(fn)
-    if base.support.is_discrete:
-        return jnp.asarray(base.support.feasible_like(jnp.zeros(shape, int)), int)
-    transform = biject_to(fn.support)
-    if isinstance(base, dist.LogNormal) or (base.support is dist.constraints.real and "loc" in vars(base)):
-        return jnp.broadcast_to(base.loc, shape).astype(float)
-    try:
-        centre = transform.inv(jnp.broadcast_to(base.mean, shape).astype(float))
-    except NotImplementedError:
-        return jnp.zeros(transform.inverse_shape(shape))
-    return jnp.where(jnp.isfinite(centre), centre, 0.0)
+def _is_cond(msg: dict) -> bool:
+    return len(msg["args"]) == 4
+
+
+def _watch_cond(msg: dict, names: set[str]) -> None:
+    """Has the sites in its branches added to `names`, and a latent one refused."""
+
+    def watch(site: dict) -> None:
+        names.add(site.get("name", ""))
+        if site["type"] == "sample" and site["value"] is None:
+            raise ModelError(
+                f"Latent site '{site['name']}' is inside NumPyro's `cond`, which hides the guide's value from the rest "
+                "of the model. Sample it outside, and choose between its parameters with `jnp.where`."
+            )
+
+    msg["kwargs"]["substitute_stack"].append(("substitute", watch))
 
 
 class _Body(Messenger):
@@ -104,9 +117,11 @@ class _Body(Messenger):
             raise ModelError(
                 f"Param '{msg['name']}' is inside a scan, where NumPyro cannot train it. Declare it before."
             )
+        elif msg["type"] == "control_flow" and _is_cond(msg):
+            _watch_cond(msg, set())
         elif msg["type"] == "control_flow":
             raise ModelError(
-                "The model nests a scan or cond in a scan's body. Use one scan over time, with a plate or "
+                "The model nests a scan in a scan's body. Use one scan over time, with a plate or "
                 "`.to_event(1)` for the inner sites, or `jax.lax.scan` for an inner loop that samples nothing."
             )
 
@@ -121,6 +136,8 @@ class _Feed(Messenger):
         self.ahead: Mapping[str, Array] = given.get(AHEAD, {})
         self.fed: dict[str, _Fed | None] = {}  # None for a predicted site
         self.scanned: set[str] = set()
+        self.branched: set[str] = set()  # the sites in a `cond` that is in no scan
+        self.values: dict[str, range] = {}  # of the discrete sites, read before a scan has stacked their bounds
         self.scans = 0
 
     def __enter__(self) -> "_Feed":
@@ -129,7 +146,11 @@ class _Feed(Messenger):
 
     def process_message(self, msg: dict) -> None:
         msg["stop"] = True
-        if msg["type"] == "control_flow":
+        if msg.get("name") in self.branched:  # it comes as a scan's sites do, but with no time axis
+            msg.pop("_control_flow_done", None)
+        if msg["type"] == "control_flow" and _is_cond(msg):
+            _watch_cond(msg, self.branched)
+        elif msg["type"] == "control_flow":
             self._rewrite_scan(msg)
         elif msg["type"] == "plate":
             self._fill_plate(msg)
@@ -139,6 +160,8 @@ class _Feed(Messenger):
             msg["value"] = self.given[msg["name"]]
         elif msg["type"] == "sample" and msg["value"] is None:
             name = msg["name"]
+            if len(self.fed) > MAX_DENSE + 100:  # before any more time goes into tracing it; the rest may be globals
+                raise too_long_a_loop(name)
             if name not in self.given and self.init_loc_fn and not msg["fn"].support.is_discrete:
                 start = self.init_loc_fn({**msg, "kwargs": {**msg["kwargs"], "rng_key": jax.random.key(0)}})
                 self.given = {**self.given, name: biject_to(msg["fn"].support).inv(jnp.asarray(start, float))}
@@ -160,10 +183,11 @@ class _Feed(Messenger):
         if msg["name"] in self.metadata.predicted:
             return lax.stop_gradient(fn.sample(self._key(msg), sample_shape)), None
         if unconstrained is None:
-            unconstrained = _centre(fn, fn.shape(sample_shape))
+            unconstrained = centre_of(fn, fn.shape(sample_shape))
         if ahead is not None:
             unconstrained = splice_latent(msg, unconstrained, ahead, self._key(msg))
         if fn.support.is_discrete:
+            self.values[msg["name"]] = finite_values(fn)
             return unconstrained, _Fed(unconstrained, jnp.zeros(()))
         transform = biject_to(fn.support)
         value = transform(unconstrained)
@@ -179,8 +203,6 @@ class _Feed(Messenger):
 
     def _rewrite_scan(self, msg: dict) -> None:
         """Hand each step its latent values as inputs, and collect their Jacobians as outputs."""
-        if len(msg["args"]) != 5:
-            raise ModelError("The model uses NumPyro's `cond`. Choose between parameters with `jnp.where` instead.")
         body, init, inputs, length, reverse = msg["args"]
         length = len(jax.tree.leaves(inputs)[0]) if length is None else length
         if length == 0:
@@ -279,12 +301,14 @@ class _Feed(Messenger):
         plates = {frame.name: value.ndim - fn.event_dim + frame.dim for frame in msg["cond_indep_stack"]}
         self.metadata.plates |= {frame.name: frame.size for frame in msg["cond_indep_stack"]}
         kind, time_axis = "latent" if name in self.fed else "observed", 0 if is_scanned else None
+        site = Site(kind, plates, fn.event_dim, is_scanned, time_axis, base.support.is_discrete)
 
         if kind == "observed":
+            site = site._replace(joint_dims=base.event_dim, has_sampler=not isinstance(base, dist.Unit))
             check_shapes(msg, value)
             outputs.masks[name] = jnp.reshape(mask, jnp.shape(mask) + (1,) * base.event_dim)
             outputs.in_support[name] = base.support(value) | ~jnp.asarray(mask)
-            counted = mask & outputs.in_support[name] if self.metadata.has_placeholders else mask
+            counted = mask & outputs.in_support[name] if self.metadata.has_placeholders and site.has_sampler else mask
             # A plate repeats an observation that has no axis for it.
             repeated = jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, fn.shape()))
             outputs.densities[name] = observed_density(base, counted, repeated, scale / self.metadata.series_scale)
@@ -293,19 +317,29 @@ class _Feed(Messenger):
         elif (fed := self.fed[name]) is None:
             outputs.corrections[name] = -jnp.sum(fn.log_prob(value))
         else:
-            outputs.unconstrained[name] = fed.unconstrained
-            outputs.corrections[name] = jnp.sum(fed.log_jacobian)
-            # `.mask(False)` is a flat prior. Other masked values are unused, and may as well follow their prior.
-            if not isinstance(mask, bool):
-                outputs.masks[name] = jnp.reshape(mask, jnp.shape(mask) + (1,) * base.event_dim)
-                outputs.corrections[name] += jnp.sum(jnp.where(mask, 0.0, base.log_prob(value)))
-            if mask is False and not base.support.is_discrete:
-                base = dist.ImproperUniform(base.support, base.batch_shape, base.event_shape)
-            if not is_scanned and (walk := find_walk(base)):
-                time_axis, outputs.densities[name] = walk.time_axis(fed.unconstrained), walk.density(fed.unconstrained)
-            else:
-                outputs.densities[name] = latent_density(base, fed.unconstrained)
-        site = Site(kind, plates, fn.event_dim, is_scanned, time_axis, base.support.is_discrete)
+            site = self._record_latent(name, site, fed, fn)
         if kind == "latent":
             outputs.corrections[name] *= scale
         self.metadata.sites[name] = site._replace(scale=float(scale)) if kind == "latent" else site
+
+    def _record_latent(self, name: str, site: Site, fed: _Fed, fn: Any) -> Site:
+        (base, mask), outputs, unconstrained = unwrap(fn), self.outputs, fed.unconstrained
+        outputs.unconstrained[name], outputs.corrections[name] = unconstrained, jnp.sum(fed.log_jacobian)
+        if site.is_discrete:
+            outputs.densities[name] = latent_density(base, unconstrained)._replace(weight=jnp.asarray(mask, float))
+            return site._replace(values=self.values[name])
+        site = site._replace(is_positive=constraint_kind(base.support) == "positive")
+        # `.mask(False)` is a flat prior. Other masked values are unused, and may as well follow their prior.
+        if not isinstance(mask, bool):
+            outputs.masks[name] = jnp.reshape(mask, jnp.shape(mask) + (1,) * base.event_dim)
+            outputs.corrections[name] += jnp.sum(jnp.where(mask, 0.0, base.log_prob(outputs.values[name])))
+        if mask is False:
+            base = dist.ImproperUniform(base.support, base.batch_shape, base.event_shape)
+        if not site.is_scanned and (walk := find_walk(base)):
+            outputs.densities[name] = walk.density(unconstrained)
+            return site._replace(time_axis=walk.time_axis(unconstrained))
+        outputs.densities[name] = latent_density(base, unconstrained)
+        if not site.is_scanned and is_given_as_a_density(base):
+            outputs.densities[name] = factor_density(log_density(outputs.densities[name], is_latent=True))
+            return site._replace(has_sampler=False)
+        return site._replace(has_sampler=not isinstance(base, dist.ImproperUniform))

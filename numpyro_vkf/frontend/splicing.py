@@ -28,7 +28,8 @@ def splice_latent(msg: dict, unconstrained: Array, ahead: Array, key: Array) -> 
     if walk := find_walk(base):
         drawn = walk.continued(unconstrained, ahead, key)
     else:
-        drawn = biject_to(fn.support).inv(fn.sample(key, msg["kwargs"]["sample_shape"]))
+        drawn = fn.sample(key, msg["kwargs"]["sample_shape"])
+        drawn = drawn.astype(unconstrained.dtype) if fn.support.is_discrete else biject_to(fn.support).inv(drawn)
     return jnp.where(ahead, lax.stop_gradient(drawn), unconstrained)
 
 

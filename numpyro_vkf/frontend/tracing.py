@@ -12,14 +12,15 @@ import numpy as np
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.families import Family, describe
 from numpyro_vkf.frontend.arguments import Arguments
+from numpyro_vkf.frontend.limits import MAX_LAG
+from numpyro_vkf.frontend.loops import with_stacks
 from numpyro_vkf.frontend.metadata import INDICES, SiteMetadata
 from numpyro_vkf.frontend.sites import run_model
+from numpyro_vkf.frontend.summands import with_summands
+from numpyro_vkf.outputs import KEY
 from numpyro_vkf.program.program import Program, trace
 from numpyro_vkf.program.sources import Carry, joined
 from numpyro_vkf.runtime.eager import is_concrete
-from numpyro_vkf.ssm import KEY
-
-MAX_LAG = 2  # recursions and innovations may be this many steps shorter, as when a first value is given
 
 KEY_SHAPE = jax.ShapeDtypeStruct((2,), jnp.uint32)
 
@@ -77,54 +78,49 @@ class TracedModel:
         sources = joined(trace(densities, {name: np.arange(count) for name, (_, count) in plates.items()}).sources)
         return {name: sizes for name, sizes in plates.items() if name in sources}
 
-    def time_carries(self) -> list[Carry]:
-        """The carries that may run over time: those about as long as the longest latent time series."""
+    def time_carries(self, slack: int = MAX_LAG) -> list[Carry]:
+        """The carries that may run over time: those within `slack` steps of the longest latent time series."""
         latent, shapes = set(self.metadata.named("latent")), self.initial.shapes
         carries = [c for c in self.program.reach.carries if c.sources & latent and KEY not in c.sources]
         lengths = [shapes[name].shape[axis] for name, axis in self.metadata.declared_series().items()]
-        length = max(lengths or [carry.shape[0] for carry in carries], default=None)
-        if length is None:
-            raise no_state(self.metadata)
-        return [carry for carry in carries if abs(carry.shape[0] - length) <= MAX_LAG and carry.is_float]
+        length = max(lengths or [carry.shape[0] for carry in carries], default=0)
+        return [carry for carry in carries if abs(carry.shape[0] - length) <= slack and carry.is_float]
 
     @cached_property
     def _describe(self) -> Callable[[str, tuple[bool, ...]], Family]:
-        shapes, sites = self.program.shapes.densities, self.metadata.sites
-        return cache(lambda name, moves: describe(shapes[name], moves, sites[name].kind == "latent"))
+        shapes = self.program.shapes.densities
 
-    def families(self, moving: Collection[str]) -> dict[str, Family]:
-        """The family of every density that depends on a site in `moving`."""
-        families = {}
-        for name, sources in self.program.sources.densities.items():
-            moves = tuple(not x.isdisjoint(moving) for x in jax.tree.leaves(sources))
+        def described(name: str, moves: tuple[bool, ...]) -> Family:
             try:
-                family = self._describe(name, moves) if any(moves) else None
+                return describe(shapes[name], moves, self.metadata.is_prior(name))
             except AttributeError as error:
                 raise ModelError(
                     f"The distribution of site '{name}' loses an attribute when JAX rebuilds it ({error}). List its "
                     "arrays in the class's `pytree_data_fields`, and its other attributes in `pytree_aux_fields`."
                 ) from error
-            if family is not None and family.leaves:
+
+        return cache(described)
+
+    @property
+    def terms(self) -> list[str]:
+        """The densities that add up to the log joint, in the form that suits a path."""
+        return self.metadata.terms(self.program.shapes.densities)
+
+    def whole_families(self) -> dict[str, Family]:
+        """For a model with no path, in which no factor is split: each density's, with no linear predictors."""
+        metadata, sources = self.metadata, self.program.sources.densities
+        stacks = [name for name, members in metadata.stacks.items() if members[0] not in metadata.summands]
+        names = [*stacks, *metadata.remaining(sources, stacks)]
+        return {name: self._describe(name, (False,) * len(jax.tree.leaves(sources[name]))) for name in names}
+
+    def families(self, moving: Collection[str]) -> dict[str, Family]:
+        """The family of every density that depends on a site in `moving`."""
+        families = {}
+        for name in self.terms:
+            moves = tuple(not x.isdisjoint(moving) for x in jax.tree.leaves(self.program.sources.densities[name]))
+            if any(moves) and (family := self._describe(name, moves)).leaves:
                 families[name] = family
         return families
-
-
-def no_state(metadata: SiteMetadata) -> ModelError:
-    """The error for a model in which no observed site depends on a latent time series."""
-    names = metadata.named("latent")
-    shown = ", ".join(f"'{name}'" for name in names[:4]) + (", ..." if len(names) > 4 else "")
-    if not metadata.named("observed") or any(metadata.sites[name].time_axis is not None for name in metadata.predicted):
-        return ModelError(
-            f"No observed site depends on a chain of the latent sites ({shown}), so its posterior would be its prior. "
-            "Pass the observations: a guide that is fresh or loaded holds none. To predict, give the draws of "
-            "`sample_posterior` to `Predictive`. To sample the prior, use `Predictive` with no guide."
-        )
-    return ModelError(
-        f"No latent chain was found among the model's latent sites ({shown}). A Python loop with one site per step "
-        "cannot be read. Write the chain with `numpyro.contrib.control_flow.scan`, as in "
-        "`scan(lambda z, y: (sample('z', Normal(z, scale)), None), z0, ys)`, with `GaussianRandomWalk` or "
-        "`GaussianStateSpace`, or as innovations passed to `jnp.cumsum` or `jax.lax.scan`."
-    )
 
 
 def trace_model(
@@ -141,8 +137,6 @@ def trace_model(
         return trace(lambda given: run_model(model, given, metadata), initial.shapes | {KEY: KEY_SHAPE})
 
     initial = trace(initial_values, {})
-    if not initial.reach.has_recursion and all(site.time_axis is None for site in metadata.sites.values()):
-        raise no_state(metadata)  # before any more time goes into a Python loop of sites
     program = whole_model(initial)
 
     # A latent site with no observed descendant, such as a forecast or `obs_mask`'s filler, follows its own prior.
@@ -158,4 +152,8 @@ def trace_model(
         metadata.carry_transforms.clear()
         initial = trace(initial_values, {})
         program = whole_model(initial)
+
+    program = with_summands(program, inputs := initial.shapes | {KEY: KEY_SHAPE}, metadata)
+    if not any(site.time_axis is not None for site in metadata.sites.values()) and not program.reach.carries:
+        program = with_stacks(program, inputs, metadata)
     return TracedModel(function, arguments, metadata, initial, program)

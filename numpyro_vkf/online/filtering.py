@@ -1,7 +1,8 @@
 """The Gaussian-sum filter: runs its components, and mixes their results."""
 
+import operator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,21 +21,13 @@ from numpyro_vkf.online.gaussian_sum import (
     shared_guess,
 )
 from numpyro_vkf.online.mixture import Mixture
-from numpyro_vkf.online.results import Filtered, FilterState, signature
+from numpyro_vkf.online.results import Extent, Filtered, FilterState, next_state
 from numpyro_vkf.online.validation import FilterInfo
 from numpyro_vkf.runtime.compiling import jit_for
 from numpyro_vkf.solvers.linalg import semidefinite_cholesky
 from numpyro_vkf.variational.family import Variational, global_directions
 
 _POINTS = 1024  # over all draws, for a site that is not affine in the pair
-
-
-class Extent(NamedTuple):
-    """What a `Filtered` covers."""
-
-    times: range  # the time indices that have observations
-    series_shape: tuple[int, ...]
-    levels: tuple[float, ...]
 
 
 def _run_all(q: Variational, components: Components, predictions: Predictions | None) -> tuple[DrawResults, Array]:
@@ -67,35 +60,31 @@ def gaussian_sum_filter(
     before = (initial_components(q), None) if state is None else jax.tree.map(lambda x: x.astype(float), state[:2])
     results, covariance = _run_all(q, *before)
     sites = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results.sites)
-
-    def by_series(x: Array) -> Array:
-        return x.reshape(len(x), *extent.series_shape, *x.shape[2:])
+    for name, block, _ in ssm.step_sites if state is not None else ():  # less any idle steps
+        idle = len(range(times.start)[block.steps])
+        sites[name] = jax.tree.map(operator.itemgetter(np.s_[:, idle:]), sites[name])
 
     def without_padding(x: Array, rank: int) -> Array:
         return x if ssm.used_components().all() else x[..., *np.ix_(*[ssm.used_components()] * rank)]
 
     pairs = Mixture(results.pair_mean, None)
     pair_mean, covariance = pairs.mean, pairs.covariance(covariance)
-    lead_in = results.log_predictive[:, : times.start].sum(1, keepdims=True)
-    is_first = np.arange(len(extent.times))[:, None] == 0
-    log_predictive = results.log_predictive[:, times] + jnp.where(is_first, lead_in, 0.0)
-    if (count := len(log_predictive)) > 1:
-        log_predictive = jax.nn.logsumexp(log_predictive, 0, keepdims=True) - np.log(count)
-    steps = len(extent.times) + (jnp.int32(0) if state is None else state.steps)
-    signed = signature(q) if state is None else state.signature
+    after = next_state(q, state, extent, results.components, results.predictions)
     filtered = Filtered(
         mean={name: site.mean for name, site in sites.items()},
         sd={name: site.sd for name, site in sites.items()},
         quantiles={name: site.quantiles(extent.levels) for name, site in sites.items()},
-        log_predictive=by_series(log_predictive[0]),
-        pair_mean=by_series(without_padding(pair_mean[times], 1)),
-        pair_covariance=by_series(without_padding(covariance[times], 2)),
-        state=FilterState(results.components, results.predictions, steps, signed),
+        log_predictive=extent.mixed_log_predictive(results.log_predictive),
+        pair_mean=extent.by_series(without_padding(pair_mean[times], 1)),
+        pair_covariance=extent.by_series(without_padding(covariance[times], 2)),
+        state=after,
     )
 
     is_finite = jnp.isfinite(filtered.log_predictive).all() & jnp.isfinite(filtered.pair_mean).all()
     change, rounding = jax.tree.map(lambda x: x.mean(0), (results.change, results.rounding))
-    info = FilterInfo(jnp.where(is_finite, change.max(), jnp.nan), rounding, coarseness(results.components, steps), {})
+    info = FilterInfo(
+        jnp.where(is_finite, change.max(), jnp.nan), rounding, coarseness(results.components, after.steps), {}
+    )
     if smoothed is not None:
         variance = jnp.diagonal(covariance, axis1=-2, axis2=-1)
         squared = jnp.where((variance > 0) & ~jnp.isnan(smoothed), (smoothed - pair_mean) ** 2 / variance, 0.0)

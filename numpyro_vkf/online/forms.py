@@ -25,11 +25,6 @@ def is_number(leaf: Any) -> bool:
     return isinstance(leaf, float | np.floating | jax.Array)
 
 
-def with_numbers(arguments: Arguments, numbers: list[Any]) -> Arguments:
-    remaining = iter(numbers)
-    return arguments.map(lambda leaf: next(remaining) if is_number(leaf) else leaf)
-
-
 def form_of(arguments: Arguments, functions: tuple) -> Form:
     """`functions` are the model, and whatever else is called on the arguments."""
     leaves, tree = jax.tree.flatten(arguments)

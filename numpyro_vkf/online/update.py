@@ -14,10 +14,11 @@ from numpyro_vkf.frontend.audit import check_data, inspect_data
 from numpyro_vkf.frontend.parser import DataSet, Parser
 from numpyro_vkf.frontend.parsing import Hints
 from numpyro_vkf.frontend.pieces import Pieces
-from numpyro_vkf.online.filtering import Extent, gaussian_sum_filter
-from numpyro_vkf.online.forms import Form, is_number, with_numbers
+from numpyro_vkf.online.filtering import gaussian_sum_filter
+from numpyro_vkf.online.forms import Form, is_number
 from numpyro_vkf.online.packed_step import PackedStep
-from numpyro_vkf.online.results import Filtered, FilterState, signature
+from numpyro_vkf.online.regimes import regime_filter
+from numpyro_vkf.online.results import Extent, Filtered, FilterState, signature
 from numpyro_vkf.online.validation import FilterInfo, is_sound, validate_filter
 from numpyro_vkf.runtime.compiling import jit_once
 from numpyro_vkf.runtime.eager import is_concrete, is_on_host, is_sharded, require
@@ -45,14 +46,17 @@ class Updater:
         params, state = jax.tree.map(_stand_in, example[:2])
         self._piece, self._components = Arguments.of(*example[2].map(_stand_in)), None
         with jax.core.eval_context():
-            self._pieces = Pieces(self._piece, parser, hints)
+            self._pieces = Pieces(self._piece, parser, hints, state.predictions.pair.shape[-1])
             q = self._variational(self._pieces.made_up, params)
             self._components = q.observed and q.observed.components
-            if (held := state.predictions.pair.shape[2:]) != (given := q.ssm.shape[1:]):
+            if q.inputs is not None and self._pieces.idle_steps:
+                raise ModelError("`update` cannot serve windows with an ObservationLSTM. Use the default encoder.")
+            if (held := state.predictions.pair.shape[2:]) != (given := q.ssm.filtered_shape):
                 raise ModelError(
                     f"`now` holds {held[0]} series with {held[1]} numbers a step, but these arguments give {given[0]} "
                     f"with {given[1]}. Keep the time axis, as in `y[t : t + 1]`. Pass every series, with a mask for "
-                    "those that have no news, to the model that `filter` was given."
+                    "those that have no news, to the model that `filter` was given. If its densities read earlier "
+                    "steps, `filter` must have been given more steps than they reach back."
                 )
             if is_concrete(example):
                 _require_same_guide(signature(q), state.signature)
@@ -64,7 +68,7 @@ class Updater:
         self._takes_tracers: bool | None = False if any(is_table) else None
 
     def _with(self, numbers: list[Any]) -> Arguments:
-        return with_numbers(self._piece, numbers)
+        return self._piece.with_leaves(is_number, numbers)
 
     def _variational(self, data: DataSet, params: Params) -> Variational:
         return from_params(data, params, self._names, self._components)
@@ -72,7 +76,8 @@ class Updater:
     def _step(self, params: Params, state: FilterState, piece: Arguments) -> tuple[tuple[DataSet, Variational], tuple]:
         data = self._pieces.read(piece)
         q = self._variational(data, params)
-        return (data, q), _advance(q, state, Extent(range(1, q.ssm.shape[0]), data.parsed.series_shape, self._levels))
+        times = range(1 + self._pieces.idle_steps, q.ssm.grid[0])
+        return (data, q), _advance(q, state, Extent(times, data.parsed.series_shape, self._levels))
 
     def _can_compile(self, params: Params, state: FilterState, form: Form) -> bool:
         """Whether the model does the same with tracers. It may call NumPy on its data, or need their 64 bits."""
@@ -140,6 +145,8 @@ def _typical_inputs(q: Variational, state: FilterState) -> dict[str, Any]:
 def _predictors(q: Variational, state: FilterState) -> list[Array]:
     """Each term's linear predictors at a typical pair, in units that its density would notice."""
     globals_, pair = state.typical(q)
+    if hmm := q.ssm.hmm:
+        return [hmm.log_potentials(hmm.enumerate(q.ssm.program, globals_))]
     at = q.ssm.evaluate(globals_, jnp.broadcast_to(pair, q.ssm.shape))
     return [at.predictors[name] / term.family.units(at.densities[name]) for name, term in q.ssm.terms.items()]
 
@@ -147,7 +154,7 @@ def _predictors(q: Variational, state: FilterState) -> list[Array]:
 @partial(jax.jit, static_argnums=2)
 def _advance(q: Variational, state: FilterState, extent: Extent) -> tuple[Filtered, tuple[Array, Array], FilterInfo]:
     """The results; whether the data and the filter were sound, and whether this guide left `state`; and more."""
-    filtered, info = gaussian_sum_filter(q, state, extent)
+    filtered, info = regime_filter(q, state, extent) if q.ssm.hmm else gaussian_sum_filter(q, state, extent)
     data = inspect_data(q.ssm.program.run(_typical_inputs(q, state)), {}).values()
     is_fine = jnp.stack([is_sound(info), *(site.is_finite & site.is_in_support for site in data)]).all()
     return filtered, (is_fine, (signature(q) == state.signature).all()), info

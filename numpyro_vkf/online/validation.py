@@ -20,9 +20,12 @@ class FilterInfo(NamedTuple):
     coarseness: Array  # of the grid over the nonlinear per-series parameters
     jumps: dict[str, Jumps]
     surprise: Any = 0.0  # of the smoother's path under the filter, in the worst series: about 1 at most
+    is_impossible: Any = False  # with no continuous path: whether the model gives some observation no density
 
 
 _FAULTS = {
+    "impossible": "The model rules out some observation whatever the regimes are, or gives it a density of NaN. Mask "
+    "it, or choose a distribution that allows it.",
     "coarse": "The filter weighs a grid of values spread over the prior of the per-series scales and coefficients, and "
     "for some series none is close: the prior is too vague, or that series lies far in its tail. Give it the data's "
     "scale, best through globals that the series share; or use `sample_posterior` and `forecast`.",
@@ -36,6 +39,7 @@ _FAULTS = {
 
 def _faults(info: FilterInfo) -> dict[str, Any]:
     return {
+        "impossible": info.is_impossible,
         "coarse": info.coarseness > _LARGEST_COARSENESS,
         "lost": info.surprise > _LARGEST_SURPRISE,
         "unsettled": ~(info.change < LARGEST_CHANGE),

@@ -58,6 +58,7 @@ def _mapping(before: Degree, after: Degree) -> np.ndarray:
 SAME = _table(lambda degree: degree, 1)
 NONLINEAR = _table(_nonlinear, 1)
 JUMP = _table(lambda degree: degree if degree <= OTHER else DISCONTINUOUS, 1)
+SMOOTHED = _table(lambda degree: min(degree, CONTINUOUS), 1)
 SUMMED = _table(_sum, 1)
 CHOICE = _table(_choice, 2)  # one or the other, as the data say
 PRODUCT = _table(_product, 2)

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_vkf.program.degrees import CHOICE, ELEMENTWISE, FINITENESS, JUMP, SAME, SELECTION
-from numpyro_vkf.program.graph import Body, Equation, build_graph
+from numpyro_vkf.program.degrees import CHOICE, ELEMENTWISE, FINITENESS, JUMP, SAME, SELECTION, SMOOTHED
+from numpyro_vkf.program.graph import SOLUTION, Body, Equation, build_graph
 from numpyro_vkf.program.labels import Dependence, broadcast, compact, join
 from numpyro_vkf.program.program import Interpreter, Program
 from numpyro_vkf.program.rules import REARRANGEMENTS, RULES, Operation, tie_everything
@@ -99,6 +99,8 @@ class Analysis:
             literals = [self.graph.literals.get(variable, 0) for variable in equation.inputs]
             tests_finiteness = len(set(equation.inputs)) == 1 or not np.isfinite(literals).all()
             return join(*operands).through(FINITENESS if tests_finiteness else JUMP)
+        if name == "name" and equation.params["name"] == SOLUTION:
+            return operands[0].through(SMOOTHED)
         if name in ELEMENTWISE:
             return operands[0].through(ELEMENTWISE[name], *operands[1:])
         return [tie_everything(operands, x.ndim) for x in outputs]

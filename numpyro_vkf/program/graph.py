@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, primitives
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}  # and the parameter that holds the body
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+SOLUTION = "the solution of an iteration"  # marks, for the analysis, what a loop with its own derivative returns
 # Formulas are full of small halves. Left in the code, where XLA folds them, they save a sixth of its time.
 _FOLDED = frozenset(x / 2 for x in range(-64, 65))
 
@@ -77,7 +78,7 @@ class Body(NamedTuple):
         return schedule[::-1]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Graph:
     """A traced function without its data. Graphs that compute the same thing are equal, and share compiled code."""
 
@@ -90,6 +91,10 @@ class Graph:
     inputs: dict[str, Any] = field(compare=False)  # pytrees, with a variable for each leaf
     outputs: Any = field(compare=False)
     output_shapes: Any = field(compare=False)
+
+    def __repr__(self) -> str:
+        """It enters the digest of a graph that has this one among its outputs."""
+        return f"Graph({self.digest})"
 
 
 class _Builder:
@@ -134,6 +139,15 @@ class _Builder:
             variables.update(zip(source.outvars, self.add(source, tuple(map(read, source.invars)), equations)))
         return tuple(map(read, jaxpr.outvars))
 
+    def inline_custom(self, jaxpr: Any, inputs: Sequence[int], equations: list[Equation]) -> tuple[int, ...]:
+        """A solver's result jumps with its number of iterations, but only within its tolerance."""
+        first, results = len(equations), self.inline(jaxpr, inputs, equations)
+        if not any(x.name == "while" for x in Body((), tuple(equations[first:]), ()).all_equations()):
+            return results
+        marked = tuple(self.variable(self.types[variable]) for variable in results)
+        equations += [Equation(primitives.name_p, {"name": SOLUTION}, (x,), (y,)) for x, y in zip(results, marked)]
+        return marked
+
     def add(self, source: Any, inputs: tuple[int, ...], equations: list[Equation]) -> tuple[int, ...]:
         name, params = source.primitive.name, dict(source.params)
         if name in _CALLS:
@@ -142,7 +156,7 @@ class _Builder:
             chosen = next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
             return self.inline(params["branches"][chosen], inputs[1:], equations)
         if self.primal_only and name in _CUSTOM_DERIVATIVES:
-            return self.inline(params["call_jaxpr"], inputs, equations)
+            return self.inline_custom(params["call_jaxpr"], inputs, equations)
         if self.primal_only and name == "call_hi_primitive":  # such as `searchsorted`, which JAX 0.12 keeps whole
             expanded = jax.make_jaxpr(partial(source.primitive.to_lojax, **params))(*(x.aval for x in source.invars))
             return self.inline(expanded, inputs, equations)
@@ -177,6 +191,11 @@ class _Builder:
         self.description.append((name, inputs, outputs, name in _CUSTOM_DERIVATIVES or _describe(params)))
         equations.append(Equation(source.primitive, params, inputs, outputs, body, parts))
         return outputs
+
+
+def primal_body(equation: Equation) -> Body:
+    """Of a function with a custom derivative. Its variables are its own."""
+    return _Builder(primal_only=True).body(equation.params["call_jaxpr"])
 
 
 def _content(array: Any) -> Any:

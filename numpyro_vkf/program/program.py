@@ -5,7 +5,7 @@ depends on another.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_vkf.program.forward_mode import call_with_forward_mode
 from numpyro_vkf.program.graph import Body, Equation, Graph, build_graph
-from numpyro_vkf.program.sources import Carry, Reach, find_reach
+from numpyro_vkf.program.sources import Reach, find_reach
 from numpyro_vkf.runtime.compiling import jit_once
 from numpyro_vkf.runtime.eager import is_on_host, is_sharded, own_copy
 from numpyro_vkf.solvers.linalg import select, total
@@ -70,20 +71,7 @@ class Program:
 
     def run(self, inputs: Mapping[str, Any], select: Callable[[Any], Any] = lambda outputs: outputs) -> Any:
         """The part of the outputs that `select` picks. Nothing else is computed."""
-        return self.run_cut(inputs, {}, select)[0]
-
-    def run_cut(
-        self, inputs: Mapping[str, Any], previous: Mapping[str, Any], select: Callable[[Any], Any]
-    ) -> tuple[Any, Cut]:
-        """Like `run`, with each carry named in `previous` taking that history instead of its own."""
-        interpreter = Interpreter(self, previous)
-        return interpreter.outputs(inputs, select), interpreter.cut
-
-    def histories(self, inputs: Mapping[str, Any], names: Sequence[str]) -> dict[str, Array]:
-        """The value of each named carry before every step of the uncut recursions."""
-        interpreter = Interpreter(self, dict.fromkeys(names))
-        interpreter.outputs(inputs, lambda _: ())
-        return interpreter.previous
+        return Interpreter(self, {}).outputs(inputs, select)
 
 
 def trace(function: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> Program:
@@ -102,22 +90,58 @@ def run_compiled(program: Program, inputs: Mapping[str, Any]) -> Any:
 class Interpreter:
     """Evaluates a program. A carry in `previous` is cut, or if its history is None, run to find that history.
 
-    With `unrolls_scans`, every scan works out its stacked outputs from its carries' histories, for all steps at once.
+    Args:
+        unrolls_scans: Every scan works out its stacked outputs from its carries' histories, for all steps at once.
+        taps: By input or `StepOutput`: what the rest of the program reads in its place, as a function of its value.
+            `tapped` then holds those values.
+        starts: By carry: a first value, in place of the model's own.
+        forward_mode: The inputs in which the outputs must have a forward-mode derivative.
     """
 
-    def __init__(self, program: Program, previous: Mapping[str, Any], *, unrolls_scans: bool = False) -> None:
+    def __init__(
+        self,
+        program: Program,
+        previous: Mapping[str, Any],
+        *,
+        unrolls_scans: bool = False,
+        taps: Mapping[str, Callable[[Array], Array]] | None = None,
+        starts: Mapping[str, Array] | None = None,
+        forward_mode: Collection[str] = (),
+    ) -> None:
         self.program, self.previous, self.unrolls_scans = program, dict(previous), unrolls_scans
-        carries: Sequence[Carry] = program.reach.carries if previous else ()
-        self.names = {carry.variable: carry.name for carry in carries if carry.name in previous}
+        self.taps, self.forward_mode = taps or {}, forward_mode
+        self.names = {variable: name for name, variable in self._variables(previous).items()}
+        self.tap_names = {variable: name for name, variable in self._variables(self.taps).items()}
+        self.starts = {variable: (starts or {})[name] for name, variable in self._variables(starts or {}).items()}
+        self.tapped: dict[str, Array] = {}
         self.constants = program.graph.literals | dict(zip(program.graph.arrays, program.arrays))
         self.positions = {variable: position for position, variable in enumerate(program.graph.scalars)}
         self.cut = Cut({}, {})
+
+    def _variables(self, names: Collection[str]) -> dict[str, int]:
+        """Of inputs, carries and step outputs."""
+        if not names:
+            return {}
+        reach = self.program.reach
+        known = self.program.graph.inputs | {carry.name: carry.variable for carry in reach.carries}
+        known |= {output.name: output.variable for output in reach.step_outputs}
+        return {name: known[name] for name in names}
 
     def outputs(self, inputs: Mapping[str, Any], select: Callable[[Any], Any]) -> Any:
         graph = self.program.graph
         wanted, tree = jax.tree.flatten(select(graph.outputs))
         arguments = jax.tree.leaves({name: inputs[name] for name in graph.inputs})
-        return jax.tree.unflatten(tree, self.evaluate(graph.body, arguments, wanted, list(self.names)))
+        return jax.tree.unflatten(tree, self.evaluate(graph.body, arguments, wanted, [*self.names, *self.tap_names]))
+
+    def outputs_and_carries(self, inputs: Mapping[str, Any], select: Callable[[Any], Any], names: Sequence[str]) -> Any:
+        """Also the value of each named carry after its scan's last step."""
+        return self.outputs(inputs, lambda out: (select(out), self._variables(names)))
+
+    def _tap(self, variable: int, value: Any) -> Any:
+        if (name := self.tap_names.get(variable)) is None:
+            return value
+        self.tapped[name] = value
+        return self.taps[name](value)
 
     def read(self, variable: int, values: Mapping[int, Any]) -> Any:
         if variable in self.positions:
@@ -126,13 +150,14 @@ class Interpreter:
 
     def evaluate(self, body: Body, arguments: Sequence[Any], wanted: Sequence[int], also: Sequence[int] = ()) -> list:
         """The values of the `wanted` variables. The equations that give those in `also` are run too."""
-        values = dict(zip(body.inputs, arguments))
+        values = {variable: self._tap(variable, x) for variable, x in zip(body.inputs, arguments)}
         schedule = body.needed_for([*wanted, *also])
-        used = {*wanted, *(variable for equation in schedule for variable in equation.inputs)}
+        used = {*wanted, *self.tap_names, *(variable for equation in schedule for variable in equation.inputs)}
         for equation in schedule:
             operands = [self.read(variable, values) for variable in equation.inputs]
             outputs = [i for i, variable in enumerate(equation.outputs) if variable in used]
-            values.update(zip([equation.outputs[i] for i in outputs], self.apply(equation, operands, outputs)))
+            for position, result in zip(outputs, self.apply(equation, operands, outputs)):
+                values[equation.outputs[position]] = self._tap(equation.outputs[position], result)
         return [self.read(variable, values) for variable in wanted]
 
     def apply(self, equation: Equation, operands: list[Any], outputs: list[int]) -> list[Any]:
@@ -148,8 +173,19 @@ class Interpreter:
             return [self._cut_cumsum(operands[0], params["axis"], self.names[equation.outputs[0]])]
         if equation.name == "reduce_sum" and len(params["axes"]) == 1:
             return [total(jnp.asarray(operands[0]), params["axes"][0])]
-        results = primitive.bind(*operands, **primitive.get_bind_params(params))
+
+        def bind(*operands: Any) -> Any:
+            return primitive.bind(*operands, **primitive.get_bind_params(params))
+
+        lacks_derivative = (
+            equation.name == "custom_vjp_call" and self.forward_mode and self._needs_forward_mode(equation)
+        )
+        results = call_with_forward_mode(bind, operands) if lacks_derivative else bind(*operands)
         return [results[i] for i in outputs] if primitive.multiple_results else [results]
+
+    def _needs_forward_mode(self, equation: Equation) -> bool:
+        sources = self.program.reach.variables.get(equation.outputs[0])  # they are not followed into a `cond`
+        return sources is None or not sources.isdisjoint(self.forward_mode)
 
     def _call(self, body: Body, constants: list[Any], arguments: list[Any]) -> list[Any]:
         return self.evaluate(body, constants + arguments, body.outputs)
@@ -169,6 +205,7 @@ class Interpreter:
 
     def _scan(self, equation: Equation, operands: list[Any], outputs: list[int]) -> list[Any]:
         constants, first, steps = equation.scan_parts(operands)
+        first = [self.starts.get(variable, own) for variable, own in zip(equation.outputs, first)]
         wanted = [*range(len(first)), *(i for i in outputs if i >= len(first))]
 
         def step(carries: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:

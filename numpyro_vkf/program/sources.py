@@ -10,8 +10,7 @@ from numpyro_vkf.program.graph import Body, Equation, Graph
 
 Sources = frozenset[str]
 
-# Operations with no derivative in one of the two modes, which inference needs both of.
-NOT_DIFFERENTIABLE = ("while", "custom_vjp_call", "pure_callback")
+NOT_DIFFERENTIABLE = ("while", "pure_callback")  # in reverse mode
 
 
 class Carry(NamedTuple):
@@ -21,6 +20,8 @@ class Carry(NamedTuple):
     variable: int  # the recursion's output
     history: jax.ShapeDtypeStruct  # (steps, ...)
     sources: Sources
+    is_counter: bool  # each step only adds a whole number to it
+    is_sum: bool  # of a `cumsum`
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -28,13 +29,24 @@ class Carry(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return _is_float(self.history)
+        return is_float(self.history)
+
+
+class StepOutput(NamedTuple):
+    """An array of floats to which each step of a recursion contributes one entry."""
+
+    name: str
+    variable: int
+    like: jax.ShapeDtypeStruct
+    time_axis: int
+    carries: tuple[str, ...]  # the recursion's
 
 
 class Reach(NamedTuple):
     outputs: Any  # the output pytree, with the sources of each leaf
     carries: tuple[Carry, ...]  # those of the recursions that some input reaches
-    has_recursion: bool
+    step_outputs: tuple[StepOutput, ...]  # of the same recursions
+    variables: dict[int, Sources]
 
 
 def through(operation: str, name: str) -> str:
@@ -61,14 +73,14 @@ def _propagate(graph: Graph, body: Body, inputs: Sequence[Sources], reached: dic
                 carries = grown
             results[: len(carries)] = carries
         elif equation.name in NOT_DIFFERENTIABLE:
-            floats = [x for x, variable in zip(operands, equation.inputs) if _is_float(graph.types[variable])]
+            floats = [x for x, variable in zip(operands, equation.inputs) if is_float(graph.types[variable])]
             blocked = {through(equation.name, name) for name in joined(floats) & graph.inputs.keys()}
-            results = [x | blocked if _is_float(graph.types[v]) else x for x, v in zip(results, equation.outputs)]
+            results = [x | blocked if is_float(graph.types[v]) else x for x, v in zip(results, equation.outputs)]
         reached.update(zip(equation.outputs, results))
     return [reached.get(variable, frozenset()) for variable in body.outputs]
 
 
-def _is_float(like: Any) -> bool:
+def is_float(like: Any) -> bool:
     return jnp.issubdtype(like.dtype, jnp.floating)
 
 
@@ -79,6 +91,14 @@ def _history_shapes(graph: Graph, equation: Equation) -> list[tuple[int, ...]]:
     return [(shape[axis], *shape[:axis], *shape[axis + 1 :])]
 
 
+def _is_counter(graph: Graph, equation: Equation, position: int) -> bool:
+    if equation.body is None:
+        return False
+    before, after = equation.scan_parts(equation.body.inputs)[1][position], equation.body.outputs[position]
+    sums = [set(x.inputs) for x in equation.body.equations if x.name == "add" and x.outputs == (after,)]
+    return not is_float(graph.types[after]) and any(x - graph.literals.keys() == {before} for x in sums)
+
+
 def find_reach(graph: Graph) -> Reach:
     named = [frozenset([name]) for name in sorted(graph.inputs) for _ in jax.tree.leaves(graph.inputs[name])]
     reached: dict[int, Sources] = {}
@@ -86,12 +106,17 @@ def find_reach(graph: Graph) -> Reach:
     recursions = [e for e in graph.body.equations if e.name in ("scan", "cumsum") and not e.params["reverse"]]
 
     carries: list[Carry] = []
-    for equation in recursions:
-        histories = list(zip(equation.outputs, _history_shapes(graph, equation)))
-        # Recursions on data alone come and go with how the data are passed, so they get no number.
-        if any(reached[variable] for variable, _ in histories):
-            for variable, shape in histories:
-                history = jax.ShapeDtypeStruct(shape, graph.types[variable].dtype)
-                carries.append(Carry(f"carry {len(carries)}", variable, history, reached[variable]))
+    step_outputs = []
+    # Recursions on data alone come and go with how the data are passed, so they get no number.
+    for equation in (x for x in recursions if any(reached[variable] for variable in x.outputs)):
+        first = len(carries)
+        for position, (variable, shape) in enumerate(zip(equation.outputs, _history_shapes(graph, equation))):
+            history, name = jax.ShapeDtypeStruct(shape, graph.types[variable].dtype), f"carry {len(carries)}"
+            kind = _is_counter(graph, equation, position), equation.body is None
+            carries.append(Carry(name, variable, history, reached[variable], *kind))
+        names, axis = tuple(carry.name for carry in carries[first:]), equation.params.get("axis", 0)
+        for position, variable in enumerate(equation.outputs[len(names) if equation.body else 0 :]):
+            if reached[variable] and is_float(like := graph.types[variable]) and like.size:
+                step_outputs.append(StepOutput(f"output {position} of carry {first}", variable, like, axis, names))
     outputs = jax.tree.map(lambda variable: reached.get(variable, frozenset()), graph.outputs)
-    return Reach(outputs, tuple(carries), bool(recursions))
+    return Reach(outputs, tuple(carries), tuple(step_outputs), reached)

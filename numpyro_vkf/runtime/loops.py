@@ -1,8 +1,10 @@
-"""The loop that the iterative solvers share."""
+"""The loops that the solvers and the samplers share."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -23,3 +25,13 @@ def iterate_until(
         return (error(counted[0]) > options.tolerance).any() & (counted[1] < options.iterations)
 
     return lax.while_loop(unfinished, lambda counted: (step(counted[0]), counted[1] + 1), (state, jnp.array(0)))[0]
+
+
+def map_in_chunks(function: Any, inputs: Any, chunk: int) -> Any:
+    """`lax.map` with one compiled shape: the last chunk is filled with repeats."""
+    if chunk == 1:  # a batch axis would only add copies
+        return lax.map(function, inputs)
+    count = len(jax.tree.leaves(inputs)[0])
+    index = jnp.arange(math.ceil(count / chunk) * chunk).reshape(-1, chunk) % count
+    results = lax.map(jax.vmap(function), jax.tree.map(lambda x: x[index], inputs))
+    return jax.tree.map(lambda x: x.reshape(index.size, *x.shape[2:])[:count], results)

@@ -1,9 +1,11 @@
 """From Gaussian potentials to draws, marginals and the log evidence. Nothing here knows about NumPyro or a model.
 
 The rest of the package reaches the recursions only through the names below. A `LinearGaussianModel` goes in. Its
-`smooth` gives a `GaussianPath` to draw from, and its `filter` gives each step's `TwoSlice` marginal.
+`smooth` gives a `GaussianPath` to draw from, and its `filter` gives each step's `TwoSlice` marginal. A discrete
+chain has `forward`, `smooth_windows` and `sample_choices`.
 """
 
+from numpyro_vkf.solvers.discrete import IMPOSSIBLE, first_states, forward, next_states, sample_choices, smooth_windows
 from numpyro_vkf.solvers.kalman import Gaussian, MomentMatch, TwoSlice, predict, update
 from numpyro_vkf.solvers.model import LinearGaussianModel
 from numpyro_vkf.solvers.potentials import (
@@ -18,6 +20,7 @@ from numpyro_vkf.solvers.smoother import GaussianPath, Smoothed, sample_forward
 
 __all__ = [
     "HALF_LOG_TWO_PI",
+    "IMPOSSIBLE",
     "Gaussian",
     "GaussianPath",
     "LinearGaussianModel",
@@ -27,9 +30,14 @@ __all__ = [
     "Smoothed",
     "Transition",
     "TwoSlice",
+    "first_states",
+    "forward",
     "multiply",
+    "next_states",
     "overlay",
     "predict",
+    "sample_choices",
     "sample_forward",
+    "smooth_windows",
     "update",
 ]

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 _UNROLL_UP_TO = 4  # pivots
 _SHORT_AXIS = 8
+_WIDE = 16  # columns, past which a library's blocked QR is the quicker
 
 
 def _slices(x: Array, axis: int) -> list[Array]:
@@ -127,7 +128,19 @@ def _inverse_root(square: Array, floor: Any) -> Array:
     return jnp.where(square <= floor, 0.0, lax.rsqrt(square))
 
 
-def _gram_schmidt(rows: Array) -> tuple[Array, Array]:
+def _householder(rows: Array, with_basis: bool) -> tuple[Any, Array]:
+    """Under a square of zeros, Householder's QR is numerically the same as modified Gram-Schmidt (Björck and Paige)."""
+    size = rows.shape[-1]
+    padded = jnp.pad(rows, [(0, 0)] * (rows.ndim - 2) + [(size, 0), (0, 0)])
+    basis, upper = jnp.linalg.qr(padded) if with_basis else (None, jnp.linalg.qr(padded, mode="r"))
+    signs = jnp.where(diagonal(upper) < 0, -1.0, 1.0)[..., None]
+    return signs * basis[..., size:, :].mT if basis is not None else None, signs * upper
+
+
+def _gram_schmidt(rows: Array, with_basis: bool) -> tuple[Array, Array]:
+    if rows.shape[-1] > _WIDE:
+        return _householder(rows, with_basis)
+
     def step(pivot: Any, rest: Array) -> tuple[Array, tuple[Array, Array]]:
         # Without the barrier, these sums would be taken again for every row.
         products = lax.optimization_barrier(_contract(rest[:, pivot, None], rest, 0, 2 * _SHORT_AXIS))
@@ -145,12 +158,12 @@ def triangularise(rows: Array, pivots: int = 0) -> Array:
     Modified Gram-Schmidt keeps small rows accurate beside large ones, whatever their order. The derivative keeps
     the first `pivots` columns triangular, and those need full rank. The others may be used only through RᵀR.
     """
-    return _gram_schmidt(rows)[1]
+    return _gram_schmidt(rows, with_basis=False)[1]
 
 
 @triangularise.defjvp
 def _triangularise_jvp(pivots: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    basis, upper = _gram_schmidt(primals[0])
+    basis, upper = _gram_schmidt(primals[0], with_basis=True)
     change = matmul(basis, tangents[0])
     if pivots:
         below = jnp.tril(matmul(change[..., :pivots], invert_upper(upper[..., :pivots, :pivots])), -1)

@@ -3,6 +3,7 @@
 Square roots are carried throughout, so noise scales that differ by many orders of magnitude survive float32.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -115,7 +116,7 @@ def _propagate(move: Callable[[Array, Array, Array], Array], first: Array, feedb
         elements = jnp.roll(feedback, 1, 0).at[0].set(0), jnp.concatenate([first[None], added])
         return associative_scan(compose, elements)[1]
 
-    return either(len(feedback), 4 * feedback[0].size, sequential, parallel)
+    return either(len(feedback), 4 * math.prod(feedback.shape[1:]), sequential, parallel)
 
 
 def _closed_loop(transition: Transition, gain: Array) -> tuple[Array, Array]:

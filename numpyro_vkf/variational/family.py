@@ -15,12 +15,13 @@ from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.approximation.linearisation import Target
 from numpyro_vkf.approximation.newton import FROM_NEARBY, LinearisationPoint
 from numpyro_vkf.approximation.nonlinear_params import with_nonlinear_params
+from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_for, jit_once
 from numpyro_vkf.runtime.eager import eagerly
 from numpyro_vkf.runtime.loops import SolverOptions
 from numpyro_vkf.solvers import HALF_LOG_TWO_PI, PseudoObservations
 from numpyro_vkf.solvers.linalg import log_diagonal
-from numpyro_vkf.ssm import Globals, StateSpaceModel
+from numpyro_vkf.ssm import StateSpaceModel
 from numpyro_vkf.variational.encoders.base import Encoder, Observed, Weights
 from numpyro_vkf.variational.flow import GlobalPosterior
 from numpyro_vkf.variational.misfit import NoiseShape
@@ -99,7 +100,8 @@ class Variational:
 
     def chunk(self, count: int) -> int:
         """How many of `count` draws to work on at once."""
-        largest = max(1, min(64, _CHUNK_ELEMENTS // (math.prod(self.ssm.shape) * self.ssm.shape[-1])))
+        each = self.ssm.hmm.num_patterns if self.ssm.hmm else self.ssm.shape[-1] ** 2
+        largest = max(1, min(64, _CHUNK_ELEMENTS // (math.prod(self.ssm.grid) * each)))
         return math.ceil(count / math.ceil(count / largest))
 
 
@@ -150,7 +152,7 @@ class Draw(NamedTuple):
         return self._replace(noise=self.noise._replace(path=noise))
 
 
-def _own_key(q: Variational, key: Array) -> Array:
+def own_key(q: Variational, key: Array) -> Array:
     """For what belongs to these series. Other chunks of the data share the draw of the globals, and nothing else."""
     return jax.random.fold_in(key, q.first_series)
 
@@ -159,11 +161,11 @@ def _own_key(q: Variational, key: Array) -> Array:
 def standard_noise(q: Variational, key: Array, sign: Any = 1.0) -> Noise:
     (steps, series, size), count = q.ssm.shape, q.ssm.num_nonlinear_params
     latents = size - q.ssm.state_dim
-    own = sign * jax.random.normal(_own_key(q, key), (series, count + size + (steps - 1) * latents))
+    own = sign * jax.random.normal(own_key(q, key), (series, count + size + (steps - 1) * latents))
     for_globals = sign * jax.random.normal(key, q.centre.shape) if q.centre.size else q.centre
     # Without the barrier, each use would be compiled with its own copy of the sampler.
     for_globals, own = lax.optimization_barrier((for_globals, own))
-    later = jnp.pad(own[:, count + size :].reshape(series, -1, latents), ((0, 0), (0, 0), (size - latents, 0)))
+    later = jnp.pad(own[:, count + size :].reshape(series, steps - 1, latents), ((0, 0), (0, 0), (size - latents, 0)))
     path = jnp.concatenate([own[None, :, count : count + size], later.swapaxes(0, 1)])
     return Noise(for_globals, own[:, :count], path)
 
@@ -227,11 +229,3 @@ def path_of(q: Variational, draw: Draw) -> DrawnPath:
     """Its log density includes that of the nonlinear per-series parameters."""
     drawn = draw_path(draw.target(q), draw.series.conditional, draw.series.shape, draw.noise.path)
     return drawn._replace(log_density=draw.series.log_density + drawn.log_density)
-
-
-@jit_once
-def sites_of(q: Variational, draw: Draw, key: Array) -> tuple[dict[str, Array], Array]:
-    """The latent and deterministic sites, and log q of the former. Sites that follow their prior use `key`."""
-    path, log_density, _ = path_of(q, draw)
-    values, correction = q.ssm.site_values(draw.target(q).globals_, path, jax.random.fold_in(_own_key(q, key), 1))
-    return values, draw.shared.log_density + q.ssm.scale * log_density.sum() - correction

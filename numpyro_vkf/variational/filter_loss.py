@@ -44,6 +44,8 @@ class FilterLoss(ELBO):
         q = handlers.seed(guide._training_step, batch_key)(param_map, args, kwargs)
         if q.ssm.num_nonlinear_params:
             raise ModelError("FilterLoss has nothing to train for a per-series scale or coefficient. Use `Trace_ELBO`.")
+        if q.ssm.shape[0] == 1:
+            raise ModelError("FilterLoss needs a continuous path that can be filtered step by step. Use `Trace_ELBO`.")
         q = q.for_filter()
         keys = jax.random.split(rng_key, self.num_particles)
         return -self.vectorize_particles_fn(lambda key: _objective(q, key), keys).mean()

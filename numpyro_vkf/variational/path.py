@@ -12,7 +12,7 @@ from numpyro_vkf.approximation.rollout import sample_path
 from numpyro_vkf.approximation.second_order import second_order
 from numpyro_vkf.runtime.loops import SolverOptions
 from numpyro_vkf.solvers import HALF_LOG_TWO_PI, GaussianPath
-from numpyro_vkf.solvers.linalg import cholesky_pair, matmul, matvec, squared_norm, total, vecmat
+from numpyro_vkf.solvers.linalg import cholesky_pair, diagonal, matmul, matvec, squared_norm, total, vecmat
 from numpyro_vkf.variational.misfit import FEATURES, Misfit, NoiseShape
 
 
@@ -55,21 +55,26 @@ def _curvature_pull(target: Target, linearised: LinearisedModel, point: Linearis
 def _misfit(target: Target, linearised: LinearisedModel, point: LinearisationPoint, pull: Array) -> Misfit:
     """Share each term's departure from its quadratic among the latent components whose noise moves it."""
     ssm, chols = target.ssm, point.chols
-    states, (steps, series, size) = ssm.state_dim, ssm.shape
+    states, (steps, series, size) = 0 if ssm.is_dense else ssm.state_dim, ssm.shape
     features = jnp.zeros((steps, series, size - states, FEATURES - 2))
     lean = jnp.zeros((steps, series, size - states, states))
     for name in (name for name in point.covariances if name in ssm.terms):
         place, is_latent = ssm.terms[name].placement, ssm.terms[name].family.is_latent
         white = matmul(cholesky_pair(point.covariances[name])[1], linearised.slopes.jacobians[name])
-        share = jnp.clip(matmul(white, place.gather(chols[..., states:])), -1, 1)  # (*elements, k, m)
+        share = jnp.clip(place.product(white, chols[..., states:]), -1, 1)  # (*elements, k, m)
         first, second, third, fourth = jnp.moveaxis(linearised.quadratics[name].hermite[..., None], -2, 0)
         odd = [first * share, third * share, third * share**3, third * jnp.sign(share)]
         even = [second * share**2, fourth * share**2, fourth * share**4, fourth * share**2 * is_latent]
         features += place.total(total(jnp.stack(odd + even, -1), -3))
+        if ssm.is_dense:
+            continue
         gain = place.gather(jnp.pad(point.gain, ((1, 0), (0, 0), (0, 0), (0, 0))))
         from_state = white[..., :states] + matmul(white[..., states:], gain)
         lean += place.total(matmul(((jnp.abs(third) + jnp.abs(fourth)) * share).mT, from_state))
 
+    if ssm.is_dense:  # its components take the place of steps
+        extras = jnp.stack([vecmat(pull, chols), diagonal(chols) ** 2 / squared_norm(chols)], -1)
+        return Misfit(_components_first(jnp.concatenate([features, extras], -1)), _components_first(lean))
     chols, own = chols[1:], chols[1:, :, states:, states:]
     # A component with no likelihood term uses its feedback gain as its direction.
     inherited = chols[..., states:, :states]
@@ -78,6 +83,11 @@ def _misfit(target: Target, linearised: LinearisedModel, point: LinearisationPoi
     own_share = squared_norm(own) / (squared_norm(own) + squared_norm(inherited))
     extras = jnp.stack([vecmat(pull[1:], chols[..., states:]), own_share], -1)
     return Misfit(jnp.concatenate([features[1:], extras], -1), jnp.where(lean_sd > 1e-12, lean / lean_sd, 0.0))
+
+
+def _components_first(x: Array) -> Array:
+    """(1, series, d, ...) <-> (d, series, 1, ...)."""
+    return x.swapaxes(0, 2)
 
 
 def draw_path(target: Target, conditional: Conditional, shape: NoiseShape | None, noise: Array) -> DrawnPath:
@@ -89,7 +99,10 @@ def draw_path(target: Target, conditional: Conditional, shape: NoiseShape | None
     ssm, (origin, gaussian, misfit) = target.ssm, conditional
     states = ssm.state_dim
     log_density = -0.5 * noise**2 - HALF_LOG_TWO_PI - gaussian.log_scales()
-    if shape is not None and misfit is not None:
+    if shape is not None and ssm.is_dense:
+        shaped, log_slope = map(_components_first, shape.apply(_components_first(noise), jnp.zeros(())))
+        noise, log_density = shaped, log_density - log_slope
+    elif shape is not None and misfit is not None:
         lean = matvec(misfit.lean, lax.stop_gradient(gaussian.centred()).sample(noise)[1:, :, :states])
         shaped, log_slope = shape.apply(noise[1:, :, states:], lean)
         shaped, log_slope = (jnp.pad(x, ((1, 0), (0, 0), (states, 0))) for x in (shaped, log_slope))

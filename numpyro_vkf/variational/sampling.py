@@ -1,32 +1,22 @@
 """Many draws at a time."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.runtime.compiling import jit_for
 from numpyro_vkf.runtime.eager import require
+from numpyro_vkf.runtime.loops import map_in_chunks
 from numpyro_vkf.variational.family import (
     Variational,
     sampler,
-    sites_of,
     standard_noise,
 )
-
-
-def map_in_chunks(function: Any, inputs: Any, chunk: int) -> Any:
-    """`lax.map` with one compiled shape: the last chunk is filled with repeats."""
-    if chunk == 1:  # a batch axis would only add copies
-        return lax.map(function, inputs)
-    count = len(jax.tree.leaves(inputs)[0])
-    index = jnp.arange(math.ceil(count / chunk) * chunk).reshape(-1, chunk) % count
-    results = lax.map(jax.vmap(function), jax.tree.map(lambda x: x[index], inputs))
-    return jax.tree.map(lambda x: x.reshape(index.size, *x.shape[2:])[:count], results)
+from numpyro_vkf.variational.resampling import sites_of
 
 
 def _runs(q: Variational, approximation: Approximation, key: Array, count: int, antithetic: bool) -> float:
@@ -44,10 +34,10 @@ def _draw_many(
     draw = sampler(q, approximation)
 
     def one(key_and_sign: tuple[Array, Array]) -> dict[str, Array]:
-        return sites_of(q, draw(standard_noise(q, *key_and_sign)), key_and_sign[0])[0]
+        return sites_of(q, draw(standard_noise(q, *key_and_sign)), *key_and_sign)[0]
 
     draws = map_in_chunks(one, (keys, signs), q.chunk(count))
-    latent = [name for name, term in q.ssm.terms.items() if term.family.is_latent and name in draws]
+    latent = [part.name for part in q.ssm.latents]
     return draws, count_nans({name: draws[name] for name in latent})
 
 

@@ -105,6 +105,14 @@ def laplace_scales(y):
     sample("y", dist.Laplace(deterministic("z", scale * walk.T), 0.7), obs=y)
 
 
+def thinned_counts(counts):
+    start = sample("start", dist.Normal())
+    links = [dist.transforms.AffineTransform(start + jnp.zeros(len(counts)), 1.0), dist.transforms.SigmoidTransform()]
+    detection = sample("detection", dist.TransformedDistribution(dist.GaussianRandomWalk(0.1, len(counts)), links))
+    rate = 30 * jnp.exp(sample("log_rate", dist.GaussianRandomWalk(0.1, len(counts))))
+    sample("counts", dist.Poisson(detection * rate), obs=counts)
+
+
 class Case(NamedTuple):
     model: Callable
     data: Callable[[], list]
@@ -128,5 +136,6 @@ CASES = {
     "counts_given_their_step": Case(
         handlers.condition(counts, {"step_sd": GIVEN_STEP_SD}), lambda: [COUNTS[::-1] // 3]
     ),
+    "thinned_counts": Case(thinned_counts, lambda: [np.round(15 * np.exp(noisy_walk(50, 0.1, 0.25))).astype(int)]),
     "laplace_scales": Case(laplace_scales, lambda: [noisy_walk((12, 3), 0.4, 0.9)]),
 }

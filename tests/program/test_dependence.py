@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 from numpyro import sample
 
-from numpyro_vkf import ModelError
+from numpyro_vkf.grid import element_times
 from numpyro_vkf.program.degrees import Degree
 from numpyro_vkf.program.dependence import Analysis, Using
 from numpyro_vkf.program.labels import NONE, Dependence
@@ -164,10 +164,26 @@ def test_it_misses_no_dependence_and_no_curvature(seed):
         walk = sample("walk", dist.GaussianRandomWalk(jnp.ones(SERIES), STEPS).to_event(1))
         sample("y", dist.Normal(function(walk.T), 1.0), obs=y)
 
-    # A running sum is a recursion, which a model may have. Any other tie between steps must be refused.
-    if (is_reached.any(1).sum(0) > 1).any() and not {"cumsum", "scan"} & set(names):
-        with pytest.raises(ModelError):
-            parse(model, np.zeros(SHAPE))
+    if (is_reached.any(1).sum(0) > 1).any() and not any("while" in name for name in names):
+        assert_each_element_reads_one_cell(parse(model, np.zeros(SHAPE)).ssm, seed)
+
+
+def assert_each_element_reads_one_cell(ssm, seed):
+    """And that the cells together give the model's own residuals, once the states are the model's own."""
+
+    @jax.jit
+    def measure(path, change):
+        path = ssm.replay({}, path)
+        own = ssm.program.run(ssm.inputs({}, path), lambda out: out.densities["y"].value)
+        moved = jax.vmap(lambda step: ssm.evaluate({}, path.at[step].add(change[step]))[:2])(jnp.arange(len(path)))
+        return own, ssm.evaluate({}, path)[:2], moved, element_times(ssm.terms["y"].placement)
+
+    own, (states, at), (moved_states, moved), times = measure(*np.random.default_rng(seed).normal(size=(2, *ssm.shape)))
+    np.testing.assert_allclose(at["y"][..., 0], own, rtol=1e-4, atol=1e-4)
+    for step in range(ssm.shape[0]):
+        elsewhere, other_steps = times != step, np.arange(ssm.shape[0]) != step
+        np.testing.assert_allclose(moved["y"][step][elsewhere], at["y"][elsewhere], rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(moved_states[step][other_steps], states[other_steps], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

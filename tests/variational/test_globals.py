@@ -9,10 +9,11 @@ import pytest
 from numpyro import sample
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints
+from scipy import stats
 from scipy.optimize import minimize_scalar
 from scipy.signal import lfilter
 
-from benchmarks.grid import Moments
+from benchmarks.grid import Moments, grid_posterior
 from numpyro_vkf.variational.flow import GlobalPosterior
 from tests import nuts
 from tests.helpers import assert_close, draw_moments, elbo, fit, local_level, noisy_walk
@@ -84,10 +85,22 @@ def test_a_neural_transition_is_learned():
     def simulate(seed):
         return numpyro.handlers.trace(numpyro.handlers.seed(model, seed)).get_trace(None, truth)
 
-    guide, params = fit(model, simulate(0)["y"]["value"], steps=200)
+    guide, params = fit(model, y := simulate(0)["y"]["value"], steps=200)
+
+    def learned(z):
+        return np.tanh(z[..., None] * params["into"][0] + params["into"][1]) @ params["out"]
+
+    def log_evidence(mean):
+        grid, start = np.linspace(-4, 4, 401), stats.norm(0, 0.005).logpdf
+        likelihood = stats.norm(grid, 0.2).logpdf(np.asarray(y)[:, None])
+        return grid_posterior(
+            grid, start, lambda z, after: stats.norm(mean(z), 0.4).logpdf(after), likelihood
+        ).log_evidence
+
+    # Maximum likelihood beats the truth by a few nats, and so lies some way from it.
+    assert log_evidence(learned) > log_evidence(truth) + 3.5
     z = np.linspace(-1.2, 1.5, 20)
-    learned = np.tanh(z[:, None] * params["into"][0] + params["into"][1]) @ params["out"]
-    assert np.sqrt(np.mean((learned - truth(z)) ** 2)) < 0.12
+    assert np.sqrt(np.mean((learned(z) - truth(z)) ** 2)) < 0.15
     unseen = simulate(1)
     found = draw_moments(guide, params, unseen["y"]["value"], count=500)["z"]
     assert np.std((found.mean - unseen["z"]["value"]) / found.sd) == pytest.approx(1, abs=0.15)

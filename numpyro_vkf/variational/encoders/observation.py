@@ -59,6 +59,11 @@ class ObservationLSTM(Encoder):
         return LSTM_WEIGHTS
 
     def inputs(self, ssm: StateSpaceModel, arguments: tuple[tuple, dict[str, Any]]) -> Array:
+        if ssm.shape[0] == 1 or not ssm.observed_terms:
+            raise ModelError(
+                "ObservationLSTM stands in for the likelihood of each step of a continuous path, and this model has "
+                "none that it could stand in for. Use the default encoder."
+            )
         args, kwargs = arguments
         features, (steps, series, _) = jnp.asarray(self.features(*args, **kwargs), float), ssm.shape
         if features.ndim < 2 or len(features) != steps - 1 or np.prod(features.shape[1:-1]) != series:
