@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from numpyro_vkf.frontend.arguments import MODEL_COMPLAINTS, ArgumentAxes, Arguments, guess_axes, take
+from numpyro_vkf.frontend.arguments import MODEL_COMPLAINTS, ArgumentAxes, Arguments, guess_axes, take, vary
 from numpyro_vkf.frontend.tracing import TracedModel
 
 
@@ -35,6 +35,10 @@ class Pace(NamedTuple):
 
     def stretched(self, arguments: Arguments, length: int) -> Arguments:
         return self.at(arguments, self.entries, np.arange(length) % self.entries)
+
+    def made_up(self, arguments: Arguments, length: int, change: Callable) -> Arguments:
+        """Stretched, and with `change` made to the values of each array that is."""
+        return self.stretched(arguments, length).change(dict.fromkeys(self.axes, partial(vary, change=change)))
 
 
 def _guesses(arguments: Arguments, likeliest: int) -> Iterator[Pace]:

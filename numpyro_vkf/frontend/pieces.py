@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.errors import ModelError, quoted
-from numpyro_vkf.frontend.arguments import MODEL_COMPLAINTS, Arguments, Features, distant, nearby, vary
-from numpyro_vkf.frontend.pace import find_paces
+from numpyro_vkf.frontend.arguments import MODEL_COMPLAINTS, Arguments, Features, distant, nearby
+from numpyro_vkf.frontend.pace import Pace, find_paces
 from numpyro_vkf.frontend.parser import DataSet, Parser
 from numpyro_vkf.frontend.parsing import Hints, ParsedModel
 from numpyro_vkf.frontend.perturbation import pseudorandom
@@ -44,6 +44,34 @@ def _carried_steps(traced: TracedModel) -> int:
     return max((carry.shape[0] for carry in traced.time_carries()), default=0)
 
 
+def _choose_pace(piece: Arguments, parser: Parser, hints: Hints, width: int, length: int) -> tuple[Pace, DataSet]:
+    """Also returns the model on made-up arguments of this `length`."""
+
+    def count_steps(traced: TracedModel) -> int:
+        return _carried_steps(traced) or parser.structure(traced, hints).ssm.grid[0] - 1
+
+    try:
+        steps, failure = _carried_steps(parser.trace(piece)), None
+    except MODEL_COMPLAINTS as error:
+        steps, failure = 0, error
+    chosen = None
+    for pace in find_paces(piece, parser.trace, count_steps, steps, length):
+        with suppress(*MODEL_COMPLAINTS) if chosen else nullcontext():
+            data = parser.structure(parser.trace(pace.made_up(piece, length, nearby)), hints)
+            # A kernel that happens to be as long as the piece must not be stretched, and would change the state.
+            is_as_wide = data.ssm.filtered_shape[1] == width
+            chosen = (pace, data) if is_as_wide or chosen is None else chosen
+            if is_as_wide or not (data.ssm.registers or data.ssm.is_dense):
+                break
+    if chosen is not None:
+        pace, data = chosen
+        if data.ssm.registers:  # its longest path may have more steps than its longest recursion
+            return pace._replace(extra=data.ssm.grid[0] - 1 - length * pace.stride), data
+        if data.ssm.hmm or (pace.stride, pace.extra) == (1, 0):
+            return pace, data
+    raise _no_pace(steps, failure) from failure
+
+
 class Pieces:
     """A model that was found to be readable in pieces like `piece`. Raises if it is not.
 
@@ -53,41 +81,15 @@ class Pieces:
     def __init__(self, piece: Arguments, parser: Parser, hints: Hints, width: int) -> None:
         self._piece, self._trace = piece, parser.trace
         self._half = next((half for half in _SHORT if half > width), _SHORT[-1])
-
-        def count_steps(traced: TracedModel) -> int:
-            return _carried_steps(traced) or parser.structure(traced, hints).ssm.grid[0] - 1
-
-        try:
-            steps, failure = _carried_steps(parser.trace(piece)), None
-        except MODEL_COMPLAINTS as error:
-            steps, failure = 0, error
-        found = None
-        for pace in find_paces(piece, parser.trace, count_steps, steps, 2 * self._half):
-            self._pace = pace
-            with suppress(*MODEL_COMPLAINTS) if found else nullcontext():
-                self.made_up = parser.structure(parser.trace(self._made_up(2 * self._half, nearby)), hints)
-                # A kernel that happens to be as long as the piece must not be stretched, and would change the state.
-                is_as_wide = self.made_up.ssm.filtered_shape[1] == width
-                found = (pace, self.made_up) if is_as_wide or found is None else found
-                if is_as_wide or not (self.made_up.ssm.registers or self.made_up.ssm.is_dense):
-                    break
-        if found is None:
-            raise _no_pace(steps, failure) from failure
-        pace, self.made_up = found
-        if not (self.made_up.ssm.registers or self.made_up.ssm.hmm or pace.steps(1) == pace.stride == 1):
-            raise _no_pace(steps, failure) from failure
-        ssm = self.made_up.ssm
-        pace = self._pace = (
-            pace._replace(extra=ssm.grid[0] - 1 - 2 * self._half * pace.stride) if ssm.registers else pace
-        )
-        idle = max(period_of(ssm.registers) - 1, _FEWEST_IDLE_STEPS) if ssm.registers else 0
+        self._pace, self.made_up = _choose_pace(piece, parser, hints, width, 2 * self._half)
+        pace, registers = self._pace, self.made_up.ssm.registers
+        idle = max(period_of(registers) - 1, _FEWEST_IDLE_STEPS) if registers else 0
         self._padding = max(0, math.ceil((idle - pace.extra) / pace.stride))  # entries before a piece
         self.idle_steps = pace.steps(self._padding)
         _require_even_steps(self.made_up.parsed, pace.steps(2 * self._half), self.idle_steps)
 
     def _made_up(self, length: int, change: Callable) -> Arguments:
-        stretched = self._pace.stretched(self._piece, length)
-        return stretched.change(dict.fromkeys(self._pace.axes, partial(vary, change=change)))
+        return self._pace.made_up(self._piece, length, change)
 
     def _whole(self, arguments: Arguments) -> DataSet:
         traced = self._trace(arguments)
@@ -217,15 +219,15 @@ def _require_even_steps(parsed: ParsedModel, steps: int, idle_steps: int) -> Non
     ssm = parsed.ssm
     placements = {name: term.placement for name, term in ssm.all_terms.items()}
     placements |= {part.name: part.block for part in (*ssm.local_sites, *ssm.carries)}
+
+    def is_even(place: Block) -> bool:
+        starts_in_time = place.steps.start <= idle_steps + place.axes.stride
+        return starts_in_time and (place.steps.stop == steps + 1 or place.steps.stop <= idle_steps + 1)
+
+    has_even_grid, carries = ssm.grid[0] == steps + 1 and not (ssm.hmm and idle_steps), [x.name for x in ssm.carries]
     for name, place in placements.items():
-        is_even = isinstance(place, Block) and place.steps.start <= idle_steps + place.axes.stride
-        is_even = is_even and (place.steps.stop == steps + 1 or place.steps.stop <= idle_steps + 1)  # type: ignore[union-attr]
-        if not is_even or ssm.grid[0] != steps + 1 or (ssm.hmm and idle_steps):
-            what = (
-                "a recursion"
-                if name in dict.fromkeys(x.name for x in ssm.carries)
-                else f"site '{parsed.metadata.site_name(name)}'"
-            )
+        if not (has_even_grid and isinstance(place, Block) and is_even(place)):
+            what = "a recursion" if name in carries else f"site '{parsed.metadata.site_name(name)}'"
             raise ModelError(
                 f"`update` calls the model on the new steps alone, but {what} does not have one entry for each of "
                 "them: it is ragged, lags the other sites, or treats the first step apart. Write one `scan` over all "

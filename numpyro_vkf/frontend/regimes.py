@@ -94,7 +94,7 @@ def _independent_plates(model: CutModel, discrete: list[str]) -> dict[str, Reach
     return found
 
 
-def _time_labels(model: CutModel, name: str, span: Span, length: int, *, is_term: bool) -> np.ndarray:
+def _time_labels(model: CutModel, name: str, span: Span, length: int) -> np.ndarray:
     """Its own index if it is in the scan; else the last regime that it reads; else an axis that looks like time."""
     metadata, highest = model.metadata, span.highest
     is_scanned = metadata.site_of(name).is_scanned and span.shape[0] == length - 1
@@ -103,7 +103,7 @@ def _time_labels(model: CutModel, name: str, span: Span, length: int, *, is_term
     if (axis := lagging_axis(highest, length)) is not None:
         return along(span.shape, axis, 1)
     axis = metadata.likely_time_axis(name, span.shape)
-    if (compact(highest) != NONE).any() or axis is None or not is_term + 1 <= span.shape[axis] < length:
+    if (compact(highest) != NONE).any() or axis is None or not length <= 2 * span.shape[axis] < 2 * length:
         return highest
     return along(span.shape, axis, length - span.shape[axis])
 
@@ -133,8 +133,8 @@ def find_regimes(traced: TracedModel) -> Regimes:
     if not discrete:
         lengths = {name: metadata.likely_time_axis(name, span.shape) for name, span in terms.items()}
         steps = max((terms[name].shape[axis] for name, axis in lengths.items() if axis is not None), default=0)
-    times = {name: _time_labels(model, name, span, steps + 1, is_term=True) for name, span in terms.items()}
-    values = {n: _time_labels(model, n, span, steps + 1, is_term=False) for n, span in spans.deterministic.items()}
+    times = {name: _time_labels(model, name, span, steps + 1) for name, span in terms.items()}
+    values = {n: _time_labels(model, n, span, steps + 1) for n, span in spans.deterministic.items()}
 
     def lag(times: np.ndarray, span: Span) -> int:
         return int(np.where(compact(span.lowest) == NONE, 0, compact(times) - compact(span.lowest)).max(initial=0))

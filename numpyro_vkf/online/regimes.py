@@ -10,7 +10,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from numpyro_vkf.approximation.continuity import find_jumps
 from numpyro_vkf.errors import ModelError
@@ -21,6 +21,7 @@ from numpyro_vkf.online.mixture import Mixture
 from numpyro_vkf.online.results import Extent, Filtered, FilterState, next_state
 from numpyro_vkf.online.validation import FilterInfo
 from numpyro_vkf.runtime.compiling import jit_for
+from numpyro_vkf.runtime.loops import map_in_chunks
 from numpyro_vkf.solvers import IMPOSSIBLE, forward, next_states
 from numpyro_vkf.ssm import StateSpaceModel
 from numpyro_vkf.variational.family import Variational, global_directions
@@ -83,11 +84,7 @@ def regime_filter(q: Variational, state: FilterState | None, extent: Extent) -> 
     ssm, hmm = q.ssm, cast(HiddenMarkovModel, q.ssm.hmm)
     components, before = (initial_components(q), None) if state is None else jax.tree.map(jnp.asarray, state[:2])
     inputs = jax.tree.map(lambda x: x.astype(float), (components.globals_, before))
-    each = lax.map(
-        lambda x: _filter_given_globals(q, *x),
-        inputs,
-        batch_size=math.gcd(len(inputs[0]), 1 << q.chunk(64).bit_length() - 1),
-    )
+    each = map_in_chunks(lambda x: _filter_given_globals(q, *x), inputs, q.chunk(len(inputs[0])))
     probabilities, mixtures, log_predictive, predictions = each
 
     probabilities = {name: x.mean(0) for name, x in probabilities.items()}

@@ -255,15 +255,26 @@ def subtracted_prior(y, fix):
     observe(z, y)
 
 
-@refused("remembers.*'regime'.*sample the regime itself", "the regime itself", "from the observations")
+@refused("remembers.*'regime'.*from the observations")
 def regimes_with_a_long_memory(y, fix):
     def body(carry, y):
         regime = sample("regime", dist.Categorical(MOVES[carry[0]]))
-        smoothed = 0.5 * carry[1] + 0.5 * {None: regime, "the regime itself": 0.0}.get(fix, y)
+        smoothed = 0.5 * carry[1] + 0.5 * (y if fix else regime)
         observe(smoothed + regime, y)
         return (regime, smoothed), None
 
     scan(body, (0, 0.0), y)
+
+
+@refused("remembers.*'regime'.*sample the regime itself")
+def changes_of_regime(y, fix):
+    def body(previous, y):
+        drawn = sample("regime", dist.Categorical(MOVES[previous if fix else 0]))
+        regime = drawn if fix else (previous + drawn) % 2
+        observe(regime, y)
+        return regime, None
+
+    scan(body, 0, y)
 
 
 @refused(r"2\^26 combinations, over the limit of 4096.*plate")
