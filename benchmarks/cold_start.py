@@ -51,15 +51,8 @@ class Run(NamedTuple):
         return compare(self.pooled, reference.pooled)["mean_error"].max()
 
 
-class Fitted(NamedTuple):
-    guide: AutoVKF
-    params: dict
-    data: tuple
-    own: Run
-    refined: Run
-
-
-def fit_and_refine(name: str) -> Fitted:
+def run_guide(name: str) -> tuple[Run, Run]:
+    """The guide's own draws, and `refine`'s."""
     model, data = CASES[name].model, CASES[name].load()
     start, key, guide = time.perf_counter(), jax.random.key(0), AutoVKF(model)
     params = SVI(model, guide, optax.adam(0.01), Trace_ELBO()).run(key, 1000, *data, progress_bar=False).params
@@ -67,11 +60,7 @@ def fit_and_refine(name: str) -> Fitted:
     fitted = time.perf_counter()
     exact = refine(guide, key, params, model_args=data)["posterior"]
     refined = Run(time.perf_counter() - fitted, {site: exact[site].values for site in draws})
-    return Fitted(guide, params, data, Run(fitted - start, draws), refined)
-
-
-def run_guide(name: str) -> tuple[Run, Run]:
-    return fit_and_refine(name)[-2:]
+    return Run(fitted - start, draws), refined
 
 
 def run_nuts(name: str, is_marginalised: bool) -> Run:

@@ -8,6 +8,7 @@ from numpyro_vkf.diagnostics.comparison import compare
 from numpyro_vkf.diagnostics.refining import refine
 from numpyro_vkf.diagnostics.report import Report
 from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning, StorageError
+from numpyro_vkf.fitting import FitResult, fit
 from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.online.results import Filtered
 from numpyro_vkf.storage.files import load, load_filtered, save, save_filtered
@@ -20,6 +21,7 @@ __all__ = [
     "CorrectionLSTM",
     "FilterLoss",
     "Filtered",
+    "FitResult",
     "InferenceError",
     "ModelError",
     "ObservationLSTM",
@@ -29,6 +31,7 @@ __all__ = [
     "calibrate",
     "check",
     "compare",
+    "fit",
     "load",
     "load_filtered",
     "models",

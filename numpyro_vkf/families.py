@@ -78,6 +78,11 @@ class Family:
     def is_scale(self) -> tuple[bool, ...]:
         return tuple(leaf.is_scale for leaf in self.leaves for _ in range(math.prod(leaf.event_shape)))
 
+    @property
+    def is_linked(self) -> tuple[bool, ...]:
+        """Whether each predictor is the log or the logit of a parameter. The density is smooth in those."""
+        return tuple(leaf.linear_degree != AFFINE for leaf in self.leaves for _ in range(math.prod(leaf.event_shape)))
+
     def has_linear_predictors(self, degrees: Sequence[Any]) -> bool:
         """Whether they are affine, given an array of degrees for each of the density's leaves."""
         each = [(degrees[leaf.position], leaf.linear_degree) for leaf in self.leaves]

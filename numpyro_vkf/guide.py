@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from numpyro.infer.autoguide import AutoGuide
 
-from numpyro_vkf import chunks
+from numpyro_vkf import verification
 from numpyro_vkf.approximation.gaussian import Approximation, approximate
 from numpyro_vkf.argument_checks import count_draws, require_integer, require_levels
 from numpyro_vkf.errors import ModelError
@@ -19,17 +19,19 @@ from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
 from numpyro_vkf.frontend.sites import is_under_renyi_elbo
 from numpyro_vkf.frontend.tracing import TracedModel
 from numpyro_vkf.initialisation import initialise
-from numpyro_vkf.online.results import Filtered, series_axes
-from numpyro_vkf.posterior import Posterior
+from numpyro_vkf.online.results import Filtered
+from numpyro_vkf.posterior import SUMMARY_DRAWS, Posterior
 from numpyro_vkf.prototype import Prototype
 from numpyro_vkf.runtime.compiling import keep_products_precise
 from numpyro_vkf.runtime.eager import eagerly, is_concrete
 from numpyro_vkf.trained import Caches, Trained
 from numpyro_vkf.variational.encoders.base import Encoder
 from numpyro_vkf.variational.encoders.correction import CorrectionLSTM
+from numpyro_vkf.variational.encoders.observation import ObservationLSTM
 from numpyro_vkf.variational.family import Variational, sampler, standard_noise
 from numpyro_vkf.variational.params import ParamNames, Params
-from numpyro_vkf.variational.resampling import sites_of
+from numpyro_vkf.variational.planning import planned_for_training
+from numpyro_vkf.variational.resampling import resampled_sites
 
 
 class AutoVKF(AutoGuide):
@@ -53,6 +55,8 @@ class AutoVKF(AutoGuide):
         init_loc_fn: A NumPyro init strategy for the globals. By default they start at their priors' centres.
         create_plates: A function of the model's arguments that creates plates. The model follows their subsampling.
         filter_quantiles: The levels of the quantiles that `filter` and `update` give. `()` saves their time.
+        verify: Draws, quantiles and forecasts on the training data raise an `InferenceError` if their importance
+            weights show that a global is over about half an sd off. An `ObservationLSTM` is never verified.
     """
 
     def __init__(
@@ -65,9 +69,11 @@ class AutoVKF(AutoGuide):
         init_loc_fn: Callable | None = None,
         create_plates: Callable | None = None,
         filter_quantiles: Sequence[float] = (0.05, 0.5, 0.95),
+        verify: bool = True,
     ) -> None:
         super().__init__(model, prefix=prefix, init_loc_fn=init_loc_fn, create_plates=create_plates)
         self.encoder = CorrectionLSTM() if encoder is None else encoder
+        self.verify = verify and not isinstance(self.encoder, ObservationLSTM)
         self.filter_quantiles = tuple(map(float, filter_quantiles))
         if not all(0 < level < 1 for level in self.filter_quantiles):
             raise ValueError(f"filter_quantiles must lie strictly between 0 and 1, but are {self.filter_quantiles}.")
@@ -103,15 +109,17 @@ class AutoVKF(AutoGuide):
                 f"RenyiELBO weighs each member of plate '{plates[0]}' apart, and the guide has one density for them "
                 "all. Use `Trace_ELBO`."
             )
-        posterior = self._with(self._declare_params(trained, data, predicting)).posterior(data)
-        q, key = posterior.q, numpyro.prng_key()
+        trained = self._with(self._declare_params(trained, data, predicting))
+        posterior, key = trained.posterior(data), numpyro.prng_key()
+        if predicting:
+            self._verify(trained, data.traced, verification.DRAWS)
+            q, approximation = posterior.proposal
+        else:
+            q = planned_for_training(posterior.q, trained.params.get(trained.names.variance))
+            approximation = self._approximation(posterior)
         # Compiled in parts, so that `svi.init` can reuse the Newton iterations that the search compiled.
-        draw = sampler(q, self._approximation(posterior, predicting))(standard_noise(q, key))
-        values, log_density = sites_of(q, draw, key)
-
-        # As `numpyro.factor` does, which fails if ArviZ 1 was imported first and has loaded NumPyro lazily.
-        unit = dist.Unit(log_density)
-        numpyro.sample(f"{self.prefix}_log_density", unit, obs=unit.sample(None), infer={"is_auxiliary": True})
+        values, log_density = resampled_sites(q, sampler(q, approximation)(standard_noise(q, key)), key)
+        add_log_density(f"{self.prefix}_log_density", log_density)
         sites = {}
         for name in data.parsed.roles:
             site = data.traced.metadata.sites[name]
@@ -144,10 +152,12 @@ class AutoVKF(AutoGuide):
         given = {name: numpyro.param(name) for name in names.required(data.parsed)}
         if predicting:
             return {**trained.params, **given}
-        if not data.traced.is_concrete and any(value is None for value in given.values()):
+        is_missing = [value is None for name, value in given.items() if name not in names.optional]
+        if not data.traced.is_concrete and any(is_missing):
             raise ModelError("AutoVKF fits its starting point to real data. Call `svi.init` outside `jax.jit`.")
         if not is_concrete((given, data.ssm)):
-            numpyro.param(names.data_hash, 0.0)  # params that hold none must not leave a site without a value
+            for name in [names.data_hash, *filter(given.__contains__, names.optional)]:
+                numpyro.param(name, 0.0)  # params that hold none must not leave a site without a value
             return given
         with eagerly(given):
             initial = initialise(data, given, names, self._caches.approximations)
@@ -164,10 +174,10 @@ class AutoVKF(AutoGuide):
         if has_products:
             keep_products_precise()
 
-    def _approximation(self, posterior: Posterior, predicting: bool) -> Approximation:
+    def _approximation(self, posterior: Posterior) -> Approximation:
         """One for globals near those that will be drawn."""
         target, prototype = posterior.q.at_centre(), self.prototype
-        if predicting or is_concrete((target, posterior.q.learned.globals_)):
+        if is_concrete((target, posterior.q.learned.globals_)):
             return posterior.approximation()
         # In training the ELBO is valid wherever a search ends, and one search for each data set is enough.
         target = lax.stop_gradient(target)
@@ -176,6 +186,10 @@ class AutoVKF(AutoGuide):
         if is_training is True:
             return prototype.approximation
         return lax.cond(is_training, lambda: prototype.approximation, lambda: approximate(target)[0])
+
+    def _verify(self, trained: Trained, traced: TracedModel, job: int) -> None:
+        if self.verify:
+            trained.verify(traced, job)
 
     def _training_step(self, params: Params, args: tuple, kwargs: dict[str, Any]) -> Variational:
         """q on the series of one training step, for a loss that does not draw from it."""
@@ -196,7 +210,8 @@ class AutoVKF(AutoGuide):
         def job(traced: TracedModel, first: int) -> dict[str, Array]:
             return trained.posterior(trained.parse(traced), first).sample(rng_key, count)
 
-        draws = trained.by_chunk(job, Arguments.of(args, kwargs), chunks.DRAWN_AT_ONCE, rng_key)
+        self._verify(trained, traced := trained.trace(Arguments.of(args, kwargs)), count)
+        draws = trained.by_chunk(job, traced, rng_key)
         return _shaped(draws, sample_shape)
 
     def quantiles(self, params: Params, quantiles: Sequence[float], /, *args: Any, **kwargs: Any) -> dict[str, Array]:
@@ -214,7 +229,8 @@ class AutoVKF(AutoGuide):
         def job(traced: TracedModel, first: int) -> dict[str, Array]:
             return trained.posterior(trained.parse(traced), first).quantiles(quantiles)
 
-        return trained.by_chunk(job, Arguments.of(args, kwargs), chunks.DRAWN_AT_ONCE, quantiles)
+        self._verify(trained, traced := trained.trace(Arguments.of(args, kwargs)), SUMMARY_DRAWS)
+        return trained.by_chunk(job, traced, quantiles)
 
     def median(self, params: Params, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """The elementwise median of every site, in the site's own shape.
@@ -228,20 +244,15 @@ class AutoVKF(AutoGuide):
     def filter(self, params: Params, /, *args: Any, **kwargs: Any) -> Filtered:
         """The posterior of each step given the observations up to it, mixed over draws of the globals.
 
-        The draws are never reweighted. On the training data they have seen the whole series.
+        The draws are never reweighted. On the training data they have seen the whole series. If the data allow the
+        state several modes, the filter holds them with many Gaussians, or else it raises.
 
         Example::
 
             now = guide.filter(params, x, y)
             now.mean["z"], now.sd["z"], now.log_predictive  # each (time, series)
         """
-        trained = self._with(params)
-
-        def job(traced: TracedModel, _: int) -> Filtered:
-            return trained.posterior(trained.parse(traced)).filter(self.filter_quantiles)
-
-        limit = chunks.FILTERED_AT_ONCE * (16 if trained.has_one_filter else 1)
-        return trained.by_chunk(job, Arguments.of(args, kwargs), limit, axes_of=series_axes)
+        return self._with(params).filter(Arguments.of(args, kwargs), self.filter_quantiles)
 
     def update(self, params: Params, now: Filtered, /, *args: Any, **kwargs: Any) -> Filtered:
         """Continue `now` with one step or many. The arguments and the results are for the new steps only.
@@ -298,7 +309,10 @@ class AutoVKF(AutoGuide):
 
             return trained.posterior(history, first).sample(rng_key, count, keep)
 
-        draws = trained.by_chunk(job, trained.with_history(arguments, num_observed), chunks.DRAWN_AT_ONCE, rng_key)
+        arguments = trained.with_history(arguments, num_observed)
+        draws = trained.by_chunk(job, trained.trace(arguments), rng_key)
+        if self.verify and trained.hints.globals_ and (history := trained.history_of(arguments, int(num_observed))):
+            trained.verify(history, count)
         return _shaped(draws, sample_shape)
 
 
@@ -307,6 +321,12 @@ def with_params(guide: AutoVKF, params: Params) -> Trained:
     if not isinstance(guide, AutoVKF):
         raise TypeError(f"Pass a guide, such as `AutoVKF(model)`, and not a {type(guide).__name__}.")
     return guide._with(params)
+
+
+def add_log_density(name: str, log_density: Array) -> None:
+    """As `numpyro.factor` does, which fails if ArviZ 1 was imported first and has loaded NumPyro lazily."""
+    unit = dist.Unit(log_density)
+    numpyro.sample(name, unit, obs=unit.sample(None), infer={"is_auxiliary": True})
 
 
 def _indices(plate: numpyro.plate) -> Array:

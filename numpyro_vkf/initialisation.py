@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +14,13 @@ from numpyro_vkf.approximation.continuity import raise_for_jumps
 from numpyro_vkf.approximation.gaussian import Approximation, approximate
 from numpyro_vkf.approximation.laplace import laplace_approximation
 from numpyro_vkf.approximation.linearisation import Target
+from numpyro_vkf.approximation.marginal import Unknowns
 from numpyro_vkf.approximation.validation import smoother_info
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.frontend.data_hash import data_hash
+from numpyro_vkf.frontend.linear_globals import globals_to_integrate
 from numpyro_vkf.frontend.parser import DataSet
+from numpyro_vkf.outputs import Globals
 from numpyro_vkf.posterior import Posterior
 from numpyro_vkf.runtime.cache import Cache
 from numpyro_vkf.variational.encoders.base import Scales
@@ -24,7 +28,10 @@ from numpyro_vkf.variational.family import Learned
 from numpyro_vkf.variational.flow import GlobalPosterior, trainable
 from numpyro_vkf.variational.likelihood import observed_potentials
 from numpyro_vkf.variational.params import ParamNames, Params, support_marks, variational
-from numpyro_vkf.variational.whitening import Weight, constant
+from numpyro_vkf.variational.planning import training_variance
+from numpyro_vkf.variational.whitening import Weight, constant, scaled
+
+_LONG_STEP = 3.0  # of the LSTM's last layer, where training resamples: such a misfit calls for a large correction
 
 
 class Initial(NamedTuple):
@@ -53,22 +60,28 @@ def _naming_the_cause(data: DataSet) -> Iterator[None]:
         raise
 
 
+def unknowns_of(data: DataSet, sites: Globals, model_params: Globals) -> Unknowns:
+    """For a search that starts with the global sites at these values."""
+    scales = [name for name in sites if data.traced.metadata.sites[name].is_positive]
+    return Unknowns(sites, scales, globals_to_integrate(data.parsed), model_params)
+
+
 def initialise(data: DataSet, given: Params, names: ParamNames, cache: Cache[Approximation]) -> Initial:
     """Each param's initial value. Those that are None in `given` come from a Laplace approximation, or are fresh."""
     parsed, encoder, metadata = data.parsed, names.encoder, data.traced.metadata
     model_params = {name: given[name] for name in metadata.named("param") if given[name] is not None}
-    flow = [given[name] for name in names.flow.values()] if parsed.global_shapes else []
-    is_fresh = any(value is None for value in flow)
-    globals_ = GlobalPosterior(*flow) if flow else None
+    globals_ = names.globals_(given)
+    is_fresh = globals_ is None and bool(parsed.global_shapes)
     with _naming_the_cause(data):
         free = [name for name in metadata.named("param") if name not in model_params]
         if free or is_fresh:
             supports = {name: metadata.sites[name].options.get("constraint", constraints.real) for name in free}
             sites, params = ({name: data.initial_inputs[name] for name in x} for x in (parsed.global_shapes, free))
             transforms = {name: biject_to(support) for name, support in supports.items()}
-            mode = laplace_approximation(data.ssm, sites, params, transforms, model_params)
+            unknowns = unknowns_of(data, sites, model_params)._replace(params=params, transforms=transforms)
+            mode = laplace_approximation(data.ssm, unknowns)
             model_params |= mode.params
-            globals_ = GlobalPosterior.gaussian(mode.loc, mode.scale_tril) if is_fresh else globals_
+            globals_ = GlobalPosterior.gaussian(mode.loc, mode.scale_tril, mode.funnel) if is_fresh else globals_
         q = variational(data, Learned(globals_, model_params, {}), encoder)
         approximation = Posterior(data, q, cache).approximation()
 
@@ -80,8 +93,13 @@ def initialise(data: DataSet, given: Params, names: ParamNames, cache: Cache[App
     own_names = names.weights(parsed)
     fresh = encoder.initial_weights(scales, {own: given[name] for own, name in own_names.items()})
     weights = {own_names[own]: weight for own, weight in fresh.items()}
-    if globals_ is not None:
-        weights |= {names.flow[field]: weight for field, weight in trainable(globals_, data.ssm.scale).items()}
     weights |= {names.support(site): constant(marks) for site, marks in support_marks(data).items()}
+    q = replace(q, learned=q.learned._replace(encoder={own: weight.value for own, weight in fresh.items()}))
+    weights[names.variance] = constant(training_variance(q, approximation))
+    if resamples := bool(weights[names.variance].value.ndim):
+        name = own_names["lstm_output"]
+        weights[name] = scaled(weights[name].value, _LONG_STEP)
+    if globals_ is not None:
+        weights |= {names.flow[field]: x for field, x in trainable(globals_, data.ssm.scale, resamples).items()}
     weights[names.data_hash] = constant(data_hash(data.traced))
     return Initial(weights, model_params, approximation)

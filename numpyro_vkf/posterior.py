@@ -1,7 +1,9 @@
 """Draws, quantiles and filters for one data set."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,22 +13,21 @@ from jax import Array
 
 from numpyro_vkf.approximation.gaussian import Approximation, approximate
 from numpyro_vkf.approximation.validation import smoother_info, validate_smoother
+from numpyro_vkf.errors import SeveralModesError
 from numpyro_vkf.frontend.in_order import check_filter
 from numpyro_vkf.frontend.parser import DataSet
 from numpyro_vkf.online.filtering import gaussian_sum_filter
 from numpyro_vkf.online.regimes import regime_filter
 from numpyro_vkf.online.results import Extent, Filtered
+from numpyro_vkf.online.splitting import can_split
 from numpyro_vkf.online.validation import validate_filter
 from numpyro_vkf.runtime.cache import Cache
-from numpyro_vkf.runtime.eager import eagerly, is_concrete, is_on_host, require
-from numpyro_vkf.runtime.progress import with_progress
+from numpyro_vkf.runtime.eager import eagerly, is_concrete, require
 from numpyro_vkf.variational.family import Variational, global_directions
-from numpyro_vkf.variational.sampling import finite_draws
+from numpyro_vkf.variational.planning import planned
+from numpyro_vkf.variational.sampling import Sites, finite_draws
 
-Sites = dict[str, Any]
-
-_NUMBERS_AT_ONCE = 2**26  # in a batch of draws
-_SUMMARY_DRAWS, _FEWEST_SUMMARY_DRAWS, _SUMMARY_NUMBERS = 4000, 200, 2**28
+SUMMARY_DRAWS, _FEWEST_SUMMARY_DRAWS, _SUMMARY_NUMBERS = 4000, 200, 2**28
 
 
 @dataclass(frozen=True)
@@ -59,39 +60,38 @@ class Posterior:
 
         return self.cache.get(key, search)
 
-    def sample(self, key: Array, count: int, keep: Callable[[Sites], Sites] = lambda draws: draws) -> Sites:
-        """What `keep` takes from `count` draws of every site. Many draws come in batches, gathered on the host."""
-        approximation, shapes = self.approximation(), self.data.traced.program.shapes.values
-        numbers = sum(x.size for x in jax.tree.leaves([shapes[name] for name in self.data.ssm.reported]))
-        # Every chunk has the same shape, so each takes the same keys, and with them the same draws of the globals.
-        batches = -(-count * numbers // _NUMBERS_AT_ONCE)
-        if min(batches, count) <= 1 or not is_on_host((self.q, key)):
-            return keep(finite_draws(self.q, approximation, key, count))
-        size, joined = -(-count // batches), None
-        for done in with_progress(range(0, count, size), " batches of draws"):
-            batch = jax.device_get(keep(finite_draws(self.q, approximation, jax.random.fold_in(key, done), size)))
-            joined = joined or jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), batch)
-            for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(batch)):
-                whole[done : done + size] = part[: count - done]
-        return joined or {}
+    @cached_property
+    def proposal(self) -> tuple[Variational, Approximation]:
+        """What draws are made from: q with its plan for resampling, and the `approximation`."""
+        approximation = self.approximation()
+        return planned(self.q, approximation), approximation
+
+    def sample(self, key: Array, count: int, keep: Callable[[Sites], Sites] = dict) -> Sites:
+        """What `keep` takes from `count` draws of every site."""
+        return finite_draws(*self.proposal, key, count, keep)
 
     def quantiles(self, levels: Any) -> Sites:
         """From fixed draws in antithetic pairs."""
         affordable = _SUMMARY_NUMBERS // int(np.prod(self.data.ssm.grid) * self.data.ssm.shape[2]) // 2 * 2
-        count = min(_SUMMARY_DRAWS, max(_FEWEST_SUMMARY_DRAWS, affordable))
-        draws = finite_draws(self.q, self.approximation(), jax.random.key(0), count, antithetic=True)
+        count = min(SUMMARY_DRAWS, max(_FEWEST_SUMMARY_DRAWS, affordable))
+        draws = finite_draws(*self.proposal, jax.random.key(0), count, dict, antithetic=True)
         return jax.tree.map(lambda x: jnp.quantile(x.astype(float), jnp.asarray(levels), axis=0), draws)
 
-    def filter(self, levels: tuple[float, ...]) -> Filtered:
+    def filter(self, levels: tuple[float, ...], splits: bool) -> Filtered:
+        """With `splits`, it starts with many Gaussians, where the model allows that."""
         ssm, parsed = self.data.ssm, self.data.parsed
         check_filter(parsed)
-        smoothed = None
+        smoothed, splits = None, splits and can_split(ssm)
         # Only where the path enters nonlinearly can a filter go astray in a way that the smoother would show.
         if ssm.is_curved or ssm.scaled_latents or ssm.thresholded or ssm.is_tied is not None:
-            smoothed = self.approximation().point.path
-            smoothed = smoothed if ssm.live is None else jnp.where(ssm.live[..., None], smoothed, jnp.nan)
+            with suppress(*[SeveralModesError] * splits):  # many Gaussians can hold what the smoother cannot
+                smoothed = self.approximation().point.path
+                smoothed = smoothed if ssm.live is None else jnp.where(ssm.live[..., None], smoothed, jnp.nan)
         extent = Extent(parsed.observed_times, parsed.series_shape, levels)
         q = self.q.for_filter()
-        filtered, info = regime_filter(q, None, extent) if ssm.hmm else gaussian_sum_filter(q, None, extent, smoothed)
+        if ssm.hmm:
+            filtered, info = regime_filter(q, None, extent)
+        else:
+            filtered, info = gaussian_sum_filter(q, None, extent, smoothed, splits)
         require(validate_filter, info)
         return filtered

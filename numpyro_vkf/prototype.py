@@ -90,7 +90,7 @@ class Prototype(NamedTuple):
     def _trace_if_observed(
         self, parser: Parser, arguments: Arguments, batch: Batch | None, predicting: bool
     ) -> TracedModel | None:
-        repeats = partial(self._repeats_training, parser.model, arguments)
+        repeats = partial(self.repeats_training, parser.model, arguments)
         try:
             traced = parser.trace(arguments, batch)
         except ShortObservationsError as short:
@@ -170,7 +170,7 @@ class Prototype(NamedTuple):
         pairs = self._pairs(model, arguments)
         return [name for name, pair in pairs.items() if not _extends(*pair, with_options)]
 
-    def _repeats_training(self, model: Callable, arguments: Arguments) -> bool:
+    def repeats_training(self, model: Callable, arguments: Arguments) -> bool:
         return not self._changed(model, arguments, with_options=False)
 
     def _require_same_covariates(self, model: Callable, arguments: Arguments, with_options: bool) -> None:

@@ -142,6 +142,12 @@ class StateSpaceModel:
         return not self.is_curved and all(term.family.is_concave for term in self.terms.values())
 
     @property
+    def has_heavy_tails(self) -> bool:
+        """Whether some noise that is added at each step has a density that is not log-concave, as a Student-t has."""
+        families = [term.family for term in self.terms.values() if term.placement.has_later_steps]
+        return any(family.is_residual == (True,) and not family.is_concave for family in families)
+
+    @property
     def scaled_latents(self) -> list[str]:
         """The latent sites whose noise scale depends on the path."""
         return [name for name, term in self.terms.items() if term.family.is_latent and any(term.family.is_scale)]

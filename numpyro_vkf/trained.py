@@ -1,27 +1,37 @@
 """A guide together with its params: from the arguments of a call to a `Posterior`."""
 
+import hashlib
+import itertools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import numpy as np
+from jax import Array
+
 from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.argument_checks import require_params
-from numpyro_vkf.chunks import plan_chunks
-from numpyro_vkf.errors import ModelError
-from numpyro_vkf.frontend.arguments import Arguments
+from numpyro_vkf.chunks import DRAWN_AT_ONCE, FILTERED_AT_ONCE, plan_chunks
+from numpyro_vkf.errors import ModelError, SeveralModesError
+from numpyro_vkf.frontend.arguments import MODEL_COMPLAINTS, Arguments, guess_axes
+from numpyro_vkf.frontend.data_hash import has_hash
 from numpyro_vkf.frontend.forecasting import Split, split
 from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
 from numpyro_vkf.frontend.parsing import Hints
 from numpyro_vkf.frontend.refusals import no_observations
 from numpyro_vkf.frontend.tracing import TracedModel
 from numpyro_vkf.online.forms import form_of
-from numpyro_vkf.online.results import Filtered, FilterState
+from numpyro_vkf.online.results import Filtered, FilterState, series_axes
 from numpyro_vkf.online.update import Updater
 from numpyro_vkf.posterior import Posterior
 from numpyro_vkf.prototype import Prototype
 from numpyro_vkf.runtime.cache import Cache
 from numpyro_vkf.runtime.eager import eagerly, is_concrete
 from numpyro_vkf.variational.params import ParamNames, Params, from_params, require_same_supports
+from numpyro_vkf.variational.sampling import WeightedGlobals, weighted_globals
+from numpyro_vkf.verification import DRAWS, find_fault, raise_for
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Caches:
     """Work that a guide need not do twice. Each entry is keyed by all that it depends on."""
 
     approximations: Cache[Approximation] = field(default_factory=lambda: Cache(3))
+    faults: Cache[str] = field(default_factory=lambda: Cache(8))
     updaters: Cache[Updater] = field(default_factory=lambda: Cache(32))
 
 
@@ -102,15 +113,78 @@ class Trained:
         return Posterior(data, q, self.caches.approximations).of_chunk(first_series)
 
     def by_chunk(
-        self, job: Callable[[TracedModel, int], Any], arguments: Arguments, limit: int, *given: Any, axes_of: Any = None
+        self,
+        job: Callable[[TracedModel, int], Any],
+        traced: TracedModel,
+        *given: Any,
+        limit: int = 0,
+        axes_of: Any = None,
     ) -> Any:
-        """`job` on all the series, a chunk at a time if they hold over `limit` latent values. It also reads `given`."""
-        traced = self.trace(arguments)
+        """`job` on all the series, a chunk at a time if they hold over `limit` latent values, or too many to draw.
+
+        It also reads `given`.
+        """
+        limit = limit or DRAWN_AT_ONCE
         with eagerly(inputs := (self.params, given, traced.program)):  # chunks are gathered on the host, also under jit
             chunks = plan_chunks(self.parser, traced, self.hints, limit) if is_concrete(inputs) else None
             if chunks is None:
                 return job(traced, 0)
             return chunks.join(lambda first, part: job(self.parser.trace(part), first), axes_of)
+
+    def is_training_data(self, traced: TracedModel) -> bool:
+        trained_on = self.names.trained_hash(self.params)
+        return trained_on is not None and traced.is_concrete and has_hash(traced, trained_on)
+
+    def verify(self, traced: TracedModel, job: int) -> None:
+        """Raises if these are the training data, and the globals are far from their posterior.
+
+        It runs the program that was compiled for a `job` of so many draws.
+        """
+        if not (self.hints.globals_ and is_concrete(self.params)) or traced.metadata.series_scale != 1:
+            return
+        labels: list[str] = []
+
+        def weigh(key: Array) -> WeightedGlobals:
+            def of_chunk(part: TracedModel, first: int) -> WeightedGlobals:
+                q, approximation = self.posterior(self.parse(part), first).proposal
+                labels[:] = q.global_labels
+                return weighted_globals(q, approximation, key, DRAWS, job)
+
+            axes = WeightedGlobals(None, None, 1)
+            return self.by_chunk(of_chunk, traced, axes_of=lambda *_: axes)
+
+        def judge() -> str:
+            return find_fault(weigh, labels) if self.is_training_data(traced) else ""
+
+        with jax.core.eval_context():
+            values = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(dict(self.params))))
+            raise_for(self.caches.faults.get(traced.digest and (traced.digest, values.digest()), judge))
+
+    def history_of(self, arguments: Arguments, num_observed: int) -> TracedModel | None:
+        """The model on the training data, if a forecast's `arguments` begin with them."""
+        if self.prototype is not None and self.prototype.repeats_training(self.parser.model, arguments):
+            return self.parser.trace(self.prototype.arguments)
+        lengths = {size for leaf in jax.tree.leaves(arguments) for size in np.shape(leaf) if size > num_observed}
+        for axes in (axes for length in lengths for axes in itertools.islice(guess_axes(arguments, length), 2)):
+            with suppress(*MODEL_COMPLAINTS):
+                if self.is_training_data(traced := self.parser.trace(arguments.at(axes, np.arange(num_observed)))):
+                    return traced
+        return None
+
+    def filter(self, arguments: Arguments, levels: tuple[float, ...]) -> Filtered:
+        """With one Gaussian for each draw of the globals, or if that misses a mode in any series, with many."""
+        traced = self.trace(arguments)
+
+        def run(splits: bool) -> Filtered:
+            def job(part: TracedModel, _: int) -> Filtered:
+                return self.posterior(self.parse(part)).filter(levels, splits)
+
+            limit = FILTERED_AT_ONCE * (16 if self.has_one_filter else 1) // (32 if splits else 1)
+            return self.by_chunk(job, traced, limit=limit, axes_of=series_axes)
+
+        with suppress(SeveralModesError):
+            return run(splits=False)
+        return run(splits=True)
 
     def update(self, state: FilterState, piece: Arguments, levels: tuple[float, ...]) -> Filtered:
         form = form_of(piece, (self.parser.model, self.names.encoder))

@@ -15,8 +15,9 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import SVI, Predictive, Trace_ELBO
 
 from benchmarks.grid import Moments
-from numpyro_vkf import AutoVKF, ModelError, chunks, posterior
+from numpyro_vkf import AutoVKF, ModelError, trained
 from numpyro_vkf.reference import kalman_filter, kalman_smoother
+from numpyro_vkf.variational import sampling
 from tests.helpers import KEY, assert_close, draw_moments, elbo, fit, local_level, moments, noisy_walk, untrained
 
 STEP, NOISE = 0.3, 0.5
@@ -143,9 +144,9 @@ def series_first(y, centre=False, count=False):
 
 @pytest.mark.small
 def test_a_large_panel_is_answered_in_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "DRAWN_AT_ONCE", 50)
-    monkeypatch.setattr(chunks, "FILTERED_AT_ONCE", 50)
-    monkeypatch.setattr(posterior, "_NUMBERS_AT_ONCE", 100_000)
+    monkeypatch.setattr(trained, "DRAWN_AT_ONCE", 50)
+    monkeypatch.setattr(trained, "FILTERED_AT_ONCE", 50)
+    monkeypatch.setattr(sampling, "_NUMBERS_ON_DEVICE", 100_000)
     y, guide = noisy_walk((11, 11)), AutoVKF(series_first)
     params = untrained(guide) | {
         "auto_loc": np.zeros(1),

@@ -164,6 +164,7 @@ def test_a_padded_series_gets_the_posterior_that_it_gets_alone():
     expected = draw_moments(guide, params, *alone, count=20_000)["level"]
     assert_close(moments(draws[:, :10, :1]), expected, mean=0.025, sd=0.015)
     assert stats.kstest(np.diff(draws[:1000, 9:], axis=1).ravel(), stats.t(3, 0, STEP).cdf).pvalue > 0.01
+    twice = [np.tile(x, 2) for x in alone]  # a lone series is resampled in training, which gives a tighter bound
     assert elbo(guide, params, *padded, particles=4000) == pytest.approx(
-        elbo(guide, params, *alone, particles=4000), abs=0.15
+        elbo(guide, params, *twice, particles=4000) / 2, abs=0.15
     )

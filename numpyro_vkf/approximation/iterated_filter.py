@@ -69,24 +69,26 @@ def resume_filter(target: Target, handover: Handover, may_give_up: bool) -> Filt
     return iterated_filter(target, path, resume=handover.prediction, may_give_up=may_give_up)
 
 
-@partial(jax.jit, static_argnames="may_give_up")
+@partial(jax.jit, static_argnames=["may_give_up", "is_rough"])
 def iterated_filter(
     target: Target,
     prior_path: Array,
     pin: PseudoObservations | None = None,
     resume: Gaussian | None = None,
     may_give_up: bool = False,
+    is_rough: bool = False,
 ) -> FilterResult:
     """Iterate from `prior_path` until every step has settled.
 
-    `pin` is a further potential, with which a search chooses where the filter starts. A search needs only a rough
-    filter, with no moment matching and no second-order terms.
+    `pin` is a further potential on time 0, which chooses where the filter starts. One that `is_rough`, as a search
+    needs, has no moment matching and no second-order terms.
 
     `resume` takes the place of time 0, and is about the first state of `prior_path`. A filter that `may_give_up`
     does so after a step that will not settle, and has a log normaliser of NaN from then on.
     """
     ssm, grid, states = target.ssm, prior_path.shape[:2], target.ssm.state_dim
-    tolerance = _LINEAR_TOLERANCE if ssm.is_linear_gaussian else _TOLERANCE if pin is None else 2 * _TOLERANCE
+    tolerance = _LINEAR_TOLERANCE if ssm.is_linear_gaussian else 2 * _TOLERANCE if is_rough else _TOLERANCE
+    pin = jax.tree.map(lambda x: jnp.pad(x, [(0, grid[0] - 1)] + [(0, 0)] * (x.ndim - 1)), pin)
     prior_covariances = initial_covariances(target, prior_path)
 
     def by_cell(condition: Array, then: Covariances, otherwise: Covariances) -> Covariances:
@@ -102,7 +104,7 @@ def iterated_filter(
         before = resume and resume._replace(mean=(prior_path - path)[1, :, :states] + resume.mean)
         pairs = linear.filter(before, progress.match)
         step = pairs.mean
-        moved_covariances, distance = next_covariances(linearised.slopes, covariances, pairs.chol)
+        moved_covariances, distance = next_covariances(linearised, covariances, pairs.chol)
         change, match = squared_sds(step, path, pairs.chol) + 0.25 * distance, None
         if progress.match is not None:
             match = match_moments(ssm, linearised, pairs)
@@ -139,8 +141,8 @@ def iterated_filter(
 
     zeros = jnp.zeros(grid)
     pairs = TwoSlice(prior_path, jnp.zeros((*prior_path.shape, prior_path.shape[-1])), zeros)
-    match = MomentMatch(*map(jnp.zeros_like, pairs)) if pin is None and matched_terms(ssm) else None
-    chols = pairs.chol if pin is None and ssm.is_curved else None
+    match = MomentMatch(*map(jnp.zeros_like, pairs)) if not is_rough and matched_terms(ssm) else None
+    chols = pairs.chol if not is_rough and ssm.is_curved else None
     pace = None if ssm.is_linear_gaussian else _Pace(jnp.zeros_like(prior_path), zeros + 1)
     progress = _Progress(pace, zeros, zeros > 0, match, chols)
     handover = Handover(prior_path[0], Gaussian(prior_path[0, :, :states], pairs.chol[0, :, :states, :states]))

@@ -149,12 +149,13 @@ def initial_covariances(target: Target, path: Array) -> Covariances:
     }
 
 
-def next_covariances(slopes: Slopes, covariances: Covariances, chols: Array) -> tuple[Covariances, Array]:
+def next_covariances(linearised: LinearisedModel, covariances: Covariances, chols: Array) -> tuple[Covariances, Array]:
     """Those moved towards the ones that the pairs' `chols` give, and the squared log distance to them in each cell."""
-    moved, distance, at = {}, jnp.zeros(chols.shape[:2]), slopes.at
+    moved, distance, slopes = {}, jnp.zeros(chols.shape[:2]), linearised.slopes
     for name, old in covariances.items():
         term, loadings = slopes.terms[name], slopes.loadings(name, chols)
-        moved[name], apart = next_covariance(term.family, at.densities[name], at.predictors[name], old, loadings)
+        element = term.family, slopes.at.densities[name], slopes.at.predictors[name]
+        moved[name], apart = next_covariance(*element, old, loadings, linearised.quadratics[name].hermite)
         count = term.placement.total(jnp.ones_like(apart))
         distance = jnp.maximum(distance, term.placement.total(apart**2) / jnp.maximum(count, 1))
     return moved, distance

@@ -64,7 +64,7 @@ def newton_step(target: Target, point: LinearisationPoint) -> LinearisationPoint
     linearised = linearise(target, point.path, point.covariances)
     posterior, log_evidence, _ = linearised.linear.smooth()
     step, chols = posterior.mean(), posterior.marginal_cholesky()
-    covariances, distance = next_covariances(linearised.slopes, point.covariances, chols)
+    covariances, distance = next_covariances(linearised, point.covariances, chols)
     # The mean alone would let one stray step hide in a long series.
     squared = squared_sds(step, point.path, chols) + 0.25 * distance
     change = jnp.sqrt(jnp.maximum(squared.mean(0), 0.01 * squared.max(0)))

@@ -29,6 +29,7 @@ from numpyro_vkf.solvers.linalg import (
 
 _NODES, _SPACING = 16, 0.55  # a grid over ±4.4 sd
 _MOST_AVERAGED = 32  # linear predictors of one element. With more, the fit is the Taylor expansion at their centre.
+_WIDEST_LOG = 4.0  # sd of a log rate or log scale to average over. An exponential's mean would lie beyond the grid.
 _LATENT_FLOOR = 0.02  # of 1 / variance: keeps a latent value's posterior proper in a heavy tail
 
 
@@ -47,12 +48,15 @@ class Quadratic(NamedTuple):
         return jnp.sqrt(squared_norm(self.chol.mT))
 
 
-def _average(function: Callable[[Array, Array], Any], centre: Array, chol: Array) -> Any:
+def _average(function: Callable[[Array, Array], Any], centre: Array, chol: Array, is_smooth: bool) -> Any:
     """The mean of function(x, ξ) over x = centre + ξ chol, with ξ standard normal. Nodes are visited one by one."""
     size = centre.shape[-1]
     points = normal_points(max(32, 8 * size), size) if size > 1 else _SPACING * (np.arange(_NODES) - _NODES // 2 + 1)
     # The grid straddles zero evenly, where a location family has its kink, so the fit is smooth in `centre`.
-    shift = _SPACING * jnp.mod(centre / (_SPACING * chol[..., 0]) + 0.5, 1) if size == 1 else jnp.zeros_like(centre)
+    # Under a log link there is no kink, and the last node may dominate, so that grid must not move.
+    shift = jnp.full_like(centre, 0.5 * _SPACING * (size == 1))
+    if size == 1 and not is_smooth:
+        shift = _SPACING * jnp.mod(centre / (_SPACING * chol[..., 0]) + 0.5, 1)
 
     def weighted(point: Array) -> tuple[Array, Any]:
         node = point - shift
@@ -68,7 +72,9 @@ def _average(function: Callable[[Array, Array], Any], centre: Array, chol: Array
 def expected_log_density(family: Family, density: Any, centre: Array, covariance: Array | None) -> Array:
     if covariance is None or centre.shape[-1] > _MOST_AVERAGED:
         return family.log_density(density, centre)
-    return _average(lambda x, _: family.log_density(density, x), centre, cholesky_pair(covariance)[0])
+    return _average(
+        lambda x, _: family.log_density(density, x), centre, cholesky_pair(covariance)[0], all(family.is_linked)
+    )
 
 
 def fit_quadratic(family: Family, density: Any, centre: Array, covariance: Array | None) -> Quadratic:
@@ -83,6 +89,10 @@ def fit_quadratic(family: Family, density: Any, centre: Array, covariance: Array
         return _expansion(family, density, centre)
 
     fixed = lax.stop_gradient(centre)
+    if centre.shape[-1] > 1 and any(family.is_linked):
+        # A global may move these where the path cannot follow, as a precision moves both of a Beta's concentrations.
+        # If the curvature did not follow either, the gradient in that global would be mostly noise.
+        fixed = jnp.where(np.array(family.is_linked), centre, fixed)
     chol, inverse = cholesky_pair(covariance)
 
     def moments(x: Array, node: Array) -> tuple[Array, ...]:
@@ -91,12 +101,12 @@ def fit_quadratic(family: Family, density: Any, centre: Array, covariance: Array
         curvature = -slope[..., :, None] * node[..., None, :]  # by Stein's lemma
         return value, slope, curvature, slope * (node**2 - 1), slope * (node**3 - 3 * node)
 
-    expected, mean, curvature, third, fourth = _average(moments, fixed, chol)
+    expected, mean, curvature, third, fourth = _average(moments, fixed, chol, all(family.is_linked))
     hermite = jnp.stack([mean, diagonal(curvature), third, fourth], -1)
     white_chol = _clipped_cholesky(curvature, _LATENT_FLOOR if family.is_latent else 0.0)
     gradient, factor = vecmat(mean, inverse), matmul(white_chol, inverse)
 
-    # The derivative with respect to the centre is the quadratic's own: a kink has none at the nodes.
+    # Otherwise the derivative with respect to the centre is the quadratic's own: a kink has none at the nodes.
     moved = centre - fixed
     constant = expected + total(0.5 * squared_norm(white_chol) + gradient * moved)
     gradient = gradient - vecmat(matvec(factor, moved), factor)
@@ -139,12 +149,21 @@ def predictor_covariance(family: Family, density: Any, centre: Array, loadings: 
     return matmul(loadings, loadings.mT) + floor[..., None] * jnp.eye(centre.shape[-1])
 
 
-def next_covariance(family: Family, density: Any, centre: Array, old: Array, loadings: Array) -> tuple[Array, Array]:
+def next_covariance(
+    family: Family, density: Any, centre: Array, old: Array, loadings: Array, hermite: Array
+) -> tuple[Array, Array]:
     """A damped step from `old` to the covariance of `loadings` (*elements, k, d), and how far apart they are."""
     new = predictor_covariance(family, density, centre, loadings)
+    if [leaf.kind for leaf in family.leaves] == ["positive"]:
+        new = new * jnp.minimum(1, _WIDEST_LOG**2 / largest(diagonal(new)))[..., None, None]
     ratio = diagonal(new) / diagonal(old)
     limit = jnp.minimum(1.0, 2 * lax.rsqrt(ratio))  # an exponential overflows if the variance jumps
-    blended = 0.2 * old + 0.8 * new * limit[..., :, None] * limit[..., None, :]
+    # Under a log link the curvature grows with the variance, which then overshoots, as in a long run of zero counts.
+    share: Any = 0.8
+    if family.is_residual == (False,):
+        elasticity = jnp.where(hermite[..., 1] > 0, -0.5 * hermite[..., 3] / jnp.maximum(hermite[..., 1], 1e-20), 0.0)
+        share = 2 / (2 + elasticity.clip(0.5, 30))[..., None]
+    blended = (1 - share) * old + share * new * limit[..., :, None] * limit[..., None, :]
     apart = jnp.abs(ratio - 1) * lax.rsqrt(ratio)  # |log ratio| where that is small, and far quicker
     distance = jnp.where(family.weight(density) > 0, 0.5 * largest(apart), 0.0)
     return jnp.where(jnp.isfinite(blended), blended, old), distance

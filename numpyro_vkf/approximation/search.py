@@ -51,9 +51,7 @@ def _pins(target: Target, prior: LinearisationPoint) -> PseudoObservations:
 @jit_often
 def _filter_start(target: Target, prior: LinearisationPoint, pin: PseudoObservations) -> LinearisationPoint:
     """The smoother that goes with a filter: it follows the data where a search from the prior would be trapped."""
-    later_steps = len(prior.path) - 1
-    pin = jax.tree.map(lambda x: jnp.pad(x, [(0, later_steps)] + [(0, 0)] * (x.ndim - 1)), pin)
-    _, path, covariances, *_ = iterated_filter(target, prior.path, pin)
+    _, path, covariances, *_ = iterated_filter(target, prior.path, pin, is_rough=True)
     posterior = linearise(target, path, covariances).linear.smooth().posterior
     return initial_point(target, path + posterior.mean(), covariances, posterior.gain)
 

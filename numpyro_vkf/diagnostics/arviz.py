@@ -48,8 +48,7 @@ def to_arviz(
     """
     fit = find_fit(guide, params, model_args, model_kwargs, new_data, num_draws, keeps_draws=True)
     labels = find_labels(fit.data.parsed, dims or {}, coords or {})
-    approximation = fit.approximation()
-    diagnostics, groups = weigh(fit, approximation, rng_key, max(num_draws, _FEWEST_WEIGHTS), describer(fit))
+    diagnostics, groups = weigh(fit, rng_key, max(num_draws, _FEWEST_WEIGHTS), describer(fit))
     statistics = {"log_weight": diagnostics.joint}
     if series_shape := fit.data.parsed.series_shape:
         statistics["series_log_weight"] = diagnostics.by_series.reshape(-1, *series_shape)

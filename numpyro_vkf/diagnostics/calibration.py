@@ -3,26 +3,26 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import optax
-from jax import Array, lax
+from jax import Array
 from numpyro import handlers
 
 from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.argument_checks import require_model_args
-from numpyro_vkf.diagnostics.importance import prior_log_weight
 from numpyro_vkf.diagnostics.trees import as_tree
 from numpyro_vkf.errors import InferenceError, ModelError, PoorFitWarning
 from numpyro_vkf.frontend.arguments import Arguments
 from numpyro_vkf.frontend.parser import DataSet
 from numpyro_vkf.frontend.parsing import Hints
 from numpyro_vkf.frontend.simulation import data_sites, log_likelihoods, simulator
-from numpyro_vkf.guide import AutoVKF
+from numpyro_vkf.guide import AutoVKF, add_log_density
 from numpyro_vkf.initialisation import initialise
 from numpyro_vkf.outputs import KEY
 from numpyro_vkf.posterior import Posterior
@@ -30,40 +30,41 @@ from numpyro_vkf.runtime.cache import Cache
 from numpyro_vkf.runtime.compiling import jit_for
 from numpyro_vkf.runtime.loops import map_in_chunks
 from numpyro_vkf.runtime.progress import with_progress
+from numpyro_vkf.training import ADAM, Trainer
 from numpyro_vkf.variational.encoders.observation import ObservationLSTM
 from numpyro_vkf.variational.family import Learned, Variational, path_of, sampler, standard_noise
 from numpyro_vkf.variational.params import ParamNames, from_params
+from numpyro_vkf.variational.planning import planned_for_training
 from numpyro_vkf.variational.resampling import resample, resampled_log_weights
 from numpyro_vkf.variational.sampling import count_nans, require_numbers
+from numpyro_vkf.variational.weighting import prior_log_weight
 from numpyro_vkf.variational.whitening import Whitening, scaled
 
 _DRAWS = 199
 _SMALL_SITE = 8  # elements
 _MOST_REFUSED = 0.5
-_OPTIMISER = optax.adam(0.01)
 
 
-@jit_for(1e5, static_argnums=[4])
-def _train(
-    q: Variational, approximation: Approximation, whitenings: Learned, key: Array, optimiser: Any, count: int
-) -> Variational:
-    """What `SVI` does with `Trace_ELBO`. `SVI` itself would compile again for each simulation."""
-    each = partial(jax.tree.map, is_leaf=lambda x: isinstance(x, Whitening))
-    steps = each(Whitening.no_steps, whitenings)
+def _at_params(q: Variational, whitenings: Learned, steps: Learned) -> Variational:
+    learned = jax.tree.map(Whitening.__call__, whitenings, steps, is_leaf=_is_whitening)
+    return dataclasses.replace(q, learned=learned)
 
-    def at(steps: Learned) -> Variational:
-        return dataclasses.replace(q, learned=each(Whitening.__call__, whitenings, steps))
 
-    def loss(steps: Learned, key: Array) -> Array:
-        now = at(steps)
-        draw = sampler(now, approximation)(standard_noise(now, key))
-        return -prior_log_weight(now, draw) - resampled_log_weights(now, draw, key)[0].sum()
+def _is_whitening(x: Any) -> bool:
+    return isinstance(x, Whitening)
 
-    def update(index: Array, state: tuple) -> tuple:
-        change, memory = optimiser.update(jax.grad(loss)(state[0], jax.random.fold_in(key, index)), state[1], state[0])
-        return optax.apply_updates(state[0], change), memory
 
-    return at(lax.fori_loop(0, count, update, (steps, optimiser.init(steps)))[0])
+def _parsed_guide(q: Variational, approximation: Approximation, whitenings: Learned) -> None:
+    """The guide and the model in one, with the data and the start as arguments, so simulations share compiled code."""
+    steps = numpyro.param("steps", jax.tree.map(Whitening.no_steps, whitenings, is_leaf=_is_whitening))
+    q, key = _at_params(q, whitenings, steps), numpyro.prng_key()
+    draw = sampler(q, approximation)(standard_noise(q, key))
+    add_log_density("log_ratio", -prior_log_weight(q, draw) - resampled_log_weights(q, draw, key)[0].sum())
+
+
+@lru_cache(maxsize=4)
+def _trainer(optimiser: optax.GradientTransformation) -> Trainer:
+    return Trainer(lambda *_: None, _parsed_guide, optimiser)
 
 
 @jit_for(1e4, static_argnums=[4])
@@ -94,13 +95,18 @@ def _rank(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
     return (below + random.random(np.shape(below)) * (ties + 1)) / len(values)
 
 
-def _fit(guide: AutoVKF, data: DataSet, key: Array, optimiser: Any, num_steps: int) -> Posterior:
+def fit_afresh(guide: AutoVKF, data: DataSet, key: Array, optimiser: Any, num_steps: int | None) -> Posterior:
+    """A guide like this one, trained on `data`. Data of the same shapes compile nothing more."""
     names, cache = ParamNames(guide.encoder, guide.prefix), Cache[Approximation](1)
     weights, _, approximation = initialise(data, dict.fromkeys(names.required(data.parsed)), names, cache)
     q = from_params(data, {name: weight.value for name, weight in weights.items()}, names)
-    if num_steps:
+    if num_steps != 0:
         whitenings = {name: x.whitening or scaled(x.value, 1.0).whitening for name, x in weights.items()}
-        q = _train(q, approximation, names.learned(data.parsed, whitenings), key, optimiser, num_steps)
+        whitenings = {name: x for name, x in whitenings.items() if weights[name].value.ndim}
+        start = planned_for_training(q, weights[names.variance].value), approximation
+        trainer, learned = _trainer(optimiser), names.learned(data.parsed, whitenings)
+        *_, (state, _) = trainer.stages(trainer.svi.init(key, *start, learned), *start, learned, num_steps=num_steps)
+        q = _at_params(q, learned, trainer.svi.get_params(state)["steps"])
     return Posterior(data, q, cache)
 
 
@@ -112,13 +118,14 @@ def calibrate(
     model_args: tuple = (),
     model_kwargs: Mapping[str, Any] | None = None,
     num_simulations: int = 100,
-    num_steps: int = 1000,
-    optimiser: optax.GradientTransformation = _OPTIMISER,
+    num_steps: int | None = 1000,
+    optimiser: optax.GradientTransformation = ADAM,
 ) -> Any:
     """Simulation-based calibration: draw from the model's prior, fit a guide like `guide`, and rank the truth.
 
     Pass the model's arguments with their observations. Those give only shapes and masks: each simulation puts its own
     in their place. `guide` is left as it is, and need not be trained. Each fit takes `num_steps` of `optimiser`.
+    With `num_steps=None` it trains as `fit` does, at a decaying rate until the loss has converged.
 
     Returns a tree whose group `prior_sbc` has a rank in (0, 1) for each latent site and for the log likelihood, with
     dimensions (chain, draw, ...): one chain, and a draw for each simulation. A site of more than 8 elements gives one,
@@ -153,8 +160,8 @@ def calibrate(
         truth, observations = simulate(prior_key)
         try:
             data = read(handlers.condition(guide.model, observations))
-            posterior = _fit(guide, data, training_key, optimiser, num_steps)
-            found = _quantities(posterior.q, posterior.approximation(), truth, draw_key, tuple(sites.items()))
+            posterior = fit_afresh(guide, data, training_key, optimiser, num_steps)
+            found = _quantities(*posterior.proposal, truth, draw_key, tuple(sites.items()))
             found = jax.device_get(found)
             require_numbers(count_nans(found))
         except (InferenceError, ModelError) as error:

@@ -1,7 +1,7 @@
 """`check`: whether a fit can be trusted, with no reference to hold it against."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +18,12 @@ from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.variational.params import Params
 
 Row = tuple[str, str, bool]
+
+
+class Judgement(NamedTuple):
+    report: Report
+    is_tight: bool  # whether the guide's draws are about as good as exact ones
+    about_the_model: list[str]  # those of the problems that exact draws would have too
 
 
 def _search_row(has_converged: bool, have_agreed: bool) -> Row:
@@ -54,6 +60,52 @@ def _predictions(fit: Fit, approximation: Approximation, key: Array) -> tuple[di
     return ranks, rows, problems, is_off
 
 
+def judge(fit: Fit, rng_key: Array, num_draws: int) -> Judgement:
+    import pandas
+
+    try:
+        approximation = fit.approximation()
+    except InferenceError as error:
+        search = not isinstance(error, NotConvergedError), not isinstance(error, SeveralModesError)
+        rows = [_search_row(*search), *[("The path's posterior", "refused", False)] * all(search)]
+        return Judgement(Report([str(error)], fit.keeps_globals, *search, rows=rows), False, [])
+
+    mode_key, weight_key, prediction_key = jax.random.split(rng_key, 3)
+    modes = wrong_modes(fit, approximation, mode_key)
+    diagnostics, _ = weigh(fit, weight_key, num_draws)
+    ranks, prediction_rows, miscalibrated, is_miscalibrated = _predictions(fit, approximation, prediction_key)
+
+    series, rows = diagnostics.series, [_search_row(True, not modes)]
+    is_poor, parts = series.is_uneven | series.is_shifted, [series]
+    if diagnostics.globals_ is not None:
+        parts.append(diagnostics.globals_)
+        rows.append(
+            _weights_row("Weights of the globals", diagnostics.globals_, num_draws, not diagnostics.globals_problem)
+        )
+    elif fit.keeps_globals:
+        has_agreed = not diagnostics.globals_problem
+        rows.append(("Trained globals", f"these data {'agree with' if has_agreed else 'contradict'} them", has_agreed))
+    what = "Weights of the path" if len(is_poor) == 1 else f"Weights, worst of {len(is_poor)} series"
+    gap = float(sum(part.gap.sum() for part in parts))
+    rows.append(_weights_row(what, series, num_draws, not is_poor.any()))
+    rows.append(("ELBO", f"{diagnostics.elbo:.2f}, which is {gap:.2f} below the estimated log evidence", True))
+    columns = dict(zip(["pareto_k", "effective_draws", "elbo_gap", "mean_shift"], series))
+    report = Report(
+        problems=modes + diagnostics.problems + miscalibrated,
+        is_new_data=fit.keeps_globals,
+        search_converged=True,
+        starts_agreed=not modes,
+        pareto_k=float(max(part.pareto_k.max() for part in parts)),
+        effective_draws=float(min(part.effective_draws.min() for part in parts)),
+        elbo=diagnostics.elbo,
+        elbo_gap=gap,
+        series=pandas.DataFrame(columns | {"ok": ~(is_poor | is_miscalibrated)}).rename_axis("series"),
+        prediction_ranks=ranks,
+        rows=rows + prediction_rows,
+    )
+    return Judgement(report, diagnostics.is_tight, miscalibrated)
+
+
 def check(
     guide: AutoVKF,
     rng_key: Array,
@@ -67,9 +119,9 @@ def check(
 ) -> Report:
     """Judge a fit by its importance weights, by searches for other modes, and by its one-step predictions.
 
-    On new data the globals keep their training posterior, and the rest is judged given them. `params` know which data
-    they were trained on, from the arrays that `svi.init` saw. Pass `new_data=False` if training saw more than those,
-    as when you feed it batches yourself.
+    On new data the globals keep their training posterior, and the rest is judged given them. The report also says
+    if the data contradict them. `params` know which data they were trained on, from the arrays that `svi.init` saw.
+    Pass `new_data=False` if training saw more than those, as when you feed it batches yourself.
 
     Example::
 
@@ -77,45 +129,7 @@ def check(
         print(report)
         report.ok, report.series  # a table with a row for each series
     """
-    import pandas
-
     if num_draws < 200:
         raise ValueError(f"Pareto k needs 200 draws or more, not {num_draws}.")
     fit = find_fit(guide, params, model_args, model_kwargs, new_data, num_draws, keeps_draws=False)
-    try:
-        approximation = fit.approximation()
-    except InferenceError as error:
-        search = not isinstance(error, NotConvergedError), not isinstance(error, SeveralModesError)
-        rows = [_search_row(*search), *[("The path's posterior", "refused", False)] * all(search)]
-        return Report([str(error)], fit.keeps_globals, *search, rows=rows)
-
-    mode_key, weight_key, prediction_key = jax.random.split(rng_key, 3)
-    modes = wrong_modes(fit, approximation, mode_key)
-    diagnostics, _ = weigh(fit, approximation, weight_key, num_draws)
-    ranks, prediction_rows, miscalibrated, is_miscalibrated = _predictions(fit, approximation, prediction_key)
-
-    series, rows = diagnostics.series, [_search_row(True, not modes)]
-    is_poor, parts = series.is_uneven | series.is_shifted, [series]
-    if diagnostics.globals_ is not None:
-        parts.append(diagnostics.globals_)
-        rows.append(
-            _weights_row("Weights of the globals", diagnostics.globals_, num_draws, not diagnostics.globals_problem)
-        )
-    what = "Weights of the path" if len(is_poor) == 1 else f"Weights, worst of {len(is_poor)} series"
-    gap = float(sum(part.gap.sum() for part in parts))
-    rows.append(_weights_row(what, series, num_draws, not is_poor.any()))
-    rows.append(("ELBO", f"{diagnostics.elbo:.2f}, which is {gap:.2f} below the estimated log evidence", True))
-    columns = dict(zip(["pareto_k", "effective_draws", "elbo_gap", "mean_shift"], series))
-    return Report(
-        problems=modes + diagnostics.problems + miscalibrated,
-        is_new_data=fit.keeps_globals,
-        search_converged=True,
-        starts_agreed=not modes,
-        pareto_k=float(max(part.pareto_k.max() for part in parts)),
-        effective_draws=float(min(part.effective_draws.min() for part in parts)),
-        elbo=diagnostics.elbo,
-        elbo_gap=gap,
-        series=pandas.DataFrame(columns | {"ok": ~(is_poor | is_miscalibrated)}).rename_axis("series"),
-        prediction_ranks=ranks,
-        rows=rows + prediction_rows,
-    )
+    return judge(fit, rng_key, num_draws).report

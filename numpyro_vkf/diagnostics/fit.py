@@ -1,6 +1,5 @@
 """What a diagnostic looks at: a fitted guide on one data set."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -35,12 +34,6 @@ class Fit(NamedTuple):
     @property
     def infers_globals(self) -> bool:
         return bool(self.q.centre.size) and not self.keeps_globals
-
-    @property
-    def global_labels(self) -> list[str]:
-        """One for each unconstrained coordinate."""
-        sizes = {name: math.prod(shape) for name, shape in sorted(self.q.global_shapes)}
-        return [f"'{name}'" + f"[{i}]" * (size > 1) for name, size in sizes.items() for i in range(size)]
 
     def approximation(self) -> Approximation:
         return self.posterior.approximation()

@@ -12,14 +12,14 @@ from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_for
 from numpyro_vkf.runtime.loops import map_in_chunks
 from numpyro_vkf.variational.family import (
-    Draw,
     Noise,
     Variational,
     draw_series,
     sampler,
     standard_noise,
 )
-from numpyro_vkf.variational.resampling import count_paths, resampled_log_weights
+from numpyro_vkf.variational.resampling import resampled_log_weights
+from numpyro_vkf.variational.weighting import is_exact_given_globals, prior_log_weight
 
 BATCH = 50
 _COMMON_DRAWS = 4
@@ -43,14 +43,6 @@ class LogWeights(NamedTuple):
     evidence: Array  # (series,): log p(y | θ), with an error that is nearly the same throughout a batch
 
 
-def prior_log_weight(q: Variational, draw: Draw) -> Array:
-    return q.ssm.other_log_density(q.named(draw.shared.vector)) - draw.shared.log_density
-
-
-def is_exact_given_globals(q: Variational) -> bool:
-    return q.ssm.is_linear_gaussian and q.inputs is None and not q.ssm.num_nonlinear_params
-
-
 @jit_for(2000)
 def weighted_batch(q: Variational, approximation: Approximation, key: Array) -> tuple[Latents, LogWeights]:
     """`BATCH` independent draws.
@@ -59,7 +51,7 @@ def weighted_batch(q: Variational, approximation: Approximation, key: Array) -> 
     also weighs a few paths whose noise is common to the batch: their errors cancel between the draws.
     """
     common = _COMMON_DRAWS if q.centre.size and not is_exact_given_globals(q) else 0
-    common = min(common, 1) if count_paths(q) > 1 and not q.ssm.num_nonlinear_params else common
+    common = min(common, 1) if q.plan is not None and not q.ssm.num_nonlinear_params else common
     keys, sample = jax.random.split(key, BATCH + common), sampler(q, approximation)
     common_noise = jax.vmap(lambda key: standard_noise(q, key))(keys[BATCH:])
 

@@ -27,8 +27,8 @@ _WATCHED = 400  # coordinates of the paths, or two steps of each series
 _LEAST_ACCEPTANCE = 0.05
 _STRAY = 0.01  # on new data, the chance that a series stays where the last globals left it
 _REMEDY = (
-    "The guide is too far from the posterior to serve as coordinates. Train it for longer and see what `check` says; "
-    "failing that, use NUTS."
+    "The guide is too far from the posterior to serve as coordinates. If `fit` did not train it, call that. Otherwise "
+    "use NUTS."
 )
 
 

@@ -13,12 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_vkf.approximation.gaussian import Approximation
-from numpyro_vkf.diagnostics.importance import (
-    BATCH,
-    Latents,
-    is_exact_given_globals,
-    prior_log_weight,
-)
+from numpyro_vkf.diagnostics.importance import BATCH, Latents
 from numpyro_vkf.runtime.compiling import jit_for, jit_once
 from numpyro_vkf.runtime.loops import SolverOptions
 from numpyro_vkf.solvers import GaussianPath
@@ -34,11 +29,11 @@ from numpyro_vkf.variational.family import (
 )
 from numpyro_vkf.variational.flow import GlobalPosterior
 from numpyro_vkf.variational.path import Conditional
-from numpyro_vkf.variational.resampling import series_log_weights
+from numpyro_vkf.variational.weighting import is_exact_given_globals, prior_log_weight, series_log_weights
 
 QUARTER_TURN = jnp.pi / 2  # takes a standard normal to an independent one
 _AXIS_SCALE = 1.5
-_SERIES_AXES = SeriesDraw(0, 0, Conditional(1, GaussianPath.series_axes(), 1), 1)  # type: ignore[arg-type]
+_SERIES_AXES = SeriesDraw(0, 0, Conditional(1, GaussianPath.series_axes(), 1, 1), 3)  # type: ignore[arg-type]
 _BRIEF = SolverOptions(8, 0.1)  # any number of iterations is exact, and a wild proposal would hold up every chain
 _FIXED = SolverOptions(4, 0.0)  # so that no series' conditional depends on another's parameters
 
@@ -137,13 +132,13 @@ def _move_globals(
     return jax.tree.map(partial(jnp.where, is_taken), trial, state), jnp.where(is_pcn & ~is_alone, chance, jnp.nan)
 
 
+def _of_series(is_taken: Array, axis: int, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(is_taken.reshape(-1, *[1] * (a.ndim - axis - 1)), a, b), new, old)
+
+
 def _by_series(is_taken: Array, trial: State, state: State) -> State:
     """`trial` in the series where `is_taken`, and `state` in the others. They have the same globals."""
-
-    def choose(axis: int, new: Any, old: Any) -> Any:
-        return jax.tree.map(lambda a, b: jnp.where(is_taken.reshape(-1, *[1] * (a.ndim - axis - 1)), a, b), new, old)
-
-    new, old = trial.draw, state.draw
+    new, old, choose = trial.draw, state.draw, partial(_of_series, is_taken)
     series = old.series if new.series is old.series else jax.tree.map(choose, _SERIES_AXES, new.series, old.series)
     noise = Noise(old.noise.globals_, *map(choose, (0, 1), new.noise[1:], old.noise[1:]))
     draw = Draw(noise, old.shared, series)

@@ -1,7 +1,6 @@
 """Looks for modes of the globals and of the path that the guide's draws miss. Weights cannot see them."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,6 +11,7 @@ from numpyro_vkf.approximation.newton import FROM_SCRATCH, LinearisationPoint, f
 from numpyro_vkf.approximation.search import search
 from numpyro_vkf.diagnostics.fit import Fit
 from numpyro_vkf.diagnostics.weights import which_series
+from numpyro_vkf.initialisation import unknowns_of
 from numpyro_vkf.program.program import run_compiled
 from numpyro_vkf.runtime.compiling import jit_once
 from numpyro_vkf.variational.family import Variational
@@ -50,9 +50,9 @@ def _missed_globals(fit: Fit) -> str | None:
         return None
     # The priors' own centres, whatever `init_loc_fn` says.
     centres = run_compiled(fit.data.traced.retrace(lambda out: {n: out.unconstrained[n] for n in names}, {}), {})
-    if (point := find_rival(fit.q.ssm, centres, params, flow.loc, flow.scale_tril)) is None:
+    if (rival := find_rival(fit.q.ssm, unknowns_of(fit.data, centres, params), flow.loc, flow.chol)) is None:
         return None
-    values = fit.data.constrained(fit.q.named(jnp.asarray(point)))
+    values = fit.data.constrained(rival)
     found = ", ".join(f"{name}={np.array2string(values[name], precision=4)}" for name in names)
     return (
         f"The globals have another mode, with about as much weight or more, at {found}. Start a new guide there "

@@ -15,7 +15,7 @@ class Report:
 
     Attributes:
         problems: What is wrong, each with what to do next. `ok` says that there are none.
-        is_new_data: If so, the globals were not judged.
+        is_new_data: If so, the globals were only held against these data, and not against their own posterior.
         search_converged, starts_agreed: Of the searches for the path's mode, and for the globals'.
         pareto_k, effective_draws: The worst of the globals' weights and each series'. Constant weights have k = 0.
         elbo, elbo_gap: In nats. Their sum, `log_evidence`, is the importance estimate. On new data it is a mean over

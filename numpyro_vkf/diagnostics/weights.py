@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.approximation.gaussian import Approximation
+from numpyro_vkf.diagnostics.advice import CORRECT, contradiction, globals_problem, is_loss_falling, weighted_moments
 from numpyro_vkf.diagnostics.fit import Fit
 from numpyro_vkf.diagnostics.importance import BATCH, Latents, weighted_batch
 from numpyro_vkf.diagnostics.psis import PSIS, run_psis, standardised
@@ -16,7 +16,8 @@ from numpyro_vkf.runtime.progress import with_progress
 
 _KEPT_NUMBERS, _KEPT_STEPS = 2**24, (4, 64)  # of the paths, to see how far the weights move them
 _MOST_LOST = 0.02  # of the draws
-_LARGEST_WIDENING = 1.45
+# What `fit` asks of the guide's own draws: the effective share, Pareto k, and how far the weights move a mean or an sd.
+_TIGHT_SHARE, _TIGHT_K, _TIGHT_SHIFT, _TIGHT_WIDENING = 0.85, 0.5, 0.03, 1.08
 
 
 class WeightDiagnostics(NamedTuple):
@@ -25,8 +26,9 @@ class WeightDiagnostics(NamedTuple):
     elbo: float
     globals_: PSIS | None  # None where they keep their training posterior
     series: PSIS
-    globals_problem: str | None
+    globals_problem: str | None  # on new data, that they contradict the globals
     series_problems: list[str]
+    is_tight: bool  # whether the draws are about as good as exact ones
 
     @property
     def problems(self) -> list[str]:
@@ -44,21 +46,6 @@ def _finite(log_weights: np.ndarray) -> np.ndarray:
     return np.where(masked.mask, np.ma.filled(np.ma.median(masked, 0), 0.0), masked.data)
 
 
-def _globals_problem(fit: Fit, psis: PSIS, weights: np.ndarray, vectors: np.ndarray) -> str | None:
-    shift = weights @ vectors
-    widening = np.sqrt(weights @ (vectors - shift) ** 2)
-    remedy = "Train for longer, with a decaying learning rate; or call `refine`."
-    if psis.is_uneven[0]:
-        return f"The weights of the globals are too uneven to vouch for them. {remedy}"
-    if psis.is_shifted[0]:
-        worst = np.abs(shift).argmax()
-        return f"The mean of {fit.global_labels[worst]} is about {abs(shift[worst]):.1f} sd off. {remedy}"
-    worst = np.abs(np.log(widening)).argmax()
-    if abs(np.log(widening[worst])) > math.log(_LARGEST_WIDENING):
-        return f"The sd of {fit.global_labels[worst]} is about {1 / widening[worst]:.2f} of the truth. {remedy}"
-    return None
-
-
 def which_series(indices: np.ndarray, count: int) -> str:
     if count == 1:
         return "the series"
@@ -66,7 +53,7 @@ def which_series(indices: np.ndarray, count: int) -> str:
 
 
 def _series_problems(fit: Fit, psis: PSIS, lost: float) -> list[str]:
-    remedy, count = "Train for longer, or call `refine`.", len(psis.gap)
+    remedy, count = CORRECT, len(psis.gap)
     if fit.q.inputs is not None:
         remedy = (
             "An ObservationLSTM knows only data like its training data: train it on such, or use the default encoder."
@@ -85,11 +72,16 @@ def _series_problems(fit: Fit, psis: PSIS, lost: float) -> list[str]:
     return problems
 
 
+def _is_tight(psis: PSIS, count: int) -> bool:
+    is_even = (psis.effective_draws > _TIGHT_SHARE * count) & (psis.pareto_k < _TIGHT_K)
+    return bool(np.all(is_even & (psis.shift < _TIGHT_SHIFT)))
+
+
 def weigh(
-    fit: Fit, approximation: Approximation, key: Array, count: int, keep: Callable[[Latents, Array], Any] | None = None
+    fit: Fit, key: Array, count: int, keep: Callable[[Latents, Array], Any] | None = None
 ) -> tuple[WeightDiagnostics, Any]:
     """Draws `count` times or a little more. Also returns what `keep` makes of the first `count` draws."""
-    q = fit.q
+    q, approximation = fit.posterior.proposal
     steps, series, size = q.ssm.shape
     num_kept = np.clip(_KEPT_NUMBERS // (count * series * size), *_KEPT_STEPS)
     times = np.unique(np.linspace(min(1, steps - 1), steps - 1, num_kept).astype(int))
@@ -106,16 +98,21 @@ def weigh(
 
     by_series = _centred_by_batch(own - evidence) if q.centre.size else own
     of_series, _ = run_psis(by_series, series_params, paths)
-    of_globals, problem = None, None
+    of_globals, problem, is_tight = None, None, _is_tight(of_series, len(own))
     joint, elbo = by_series.sum(1), own.sum(1).mean()
     if not fit.keeps_globals:
         joint = prior + own.sum(1)
         elbo = joint.mean()
     if fit.infers_globals:
         of_globals, weights = run_psis(_centred_by_batch(prior + evidence.sum(1))[:, None], vectors[:, None], None)
-        problem = _globals_problem(fit, of_globals, weights[0], vectors)
+        moments = weighted_moments(weights[0], vectors)
+        problem = globals_problem(q.global_labels, of_globals, moments, is_loss_falling(vectors, joint))
+        is_tight &= _is_tight(of_globals, len(own)) and np.abs(np.log(moments[1])).max() < math.log(_TIGHT_WIDENING)
+    elif q.centre.size:
+        problem = contradiction(q.global_labels, vectors, evidence.sum(1), math.prod(q.ssm.grid))
     is_lost = ~np.isfinite(log_weights.prior[:, None] + log_weights.series)
     joint, by_series = np.where(is_lost.any(1), -np.inf, joint), np.where(is_lost, -np.inf, by_series)
     problems = _series_problems(fit, of_series, is_lost.mean(0).max())
-    found = WeightDiagnostics(joint[:count], by_series[:count], float(elbo), of_globals, of_series, problem, problems)
+    judged = of_globals, of_series, problem, problems, bool(is_tight and not (problem or problems))
+    found = WeightDiagnostics(joint[:count], by_series[:count], float(elbo), *judged)
     return found, jax.tree.map(lambda x: x[:count], kept)

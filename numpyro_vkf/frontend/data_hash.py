@@ -10,12 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
 
 from numpyro_vkf.frontend.arguments import Arguments
 from numpyro_vkf.frontend.snapshot import Snapshot
 from numpyro_vkf.frontend.tracing import TracedModel
-from numpyro_vkf.runtime.eager import is_concrete, is_sharded
+from numpyro_vkf.runtime.eager import all_of, is_concrete, is_sharded
 
 HASH_BYTES, _FORMAT_3_BYTES = 16, 6
 
@@ -92,8 +91,7 @@ def _format_3_hash(arguments: Arguments) -> np.ndarray:
     def sampled(array: Any) -> str:
         array = array if isinstance(array, jax.Array) else np.asarray(array)
         stride = max(1, int((array.size / 2**14) ** (1 / array.ndim)))
-        some = array[(slice(None, None, stride),) * array.ndim] if stride > 1 else array
-        some = np.asarray(process_allgather(some, tiled=True) if is_sharded(some) else some)
+        some = all_of(array[(slice(None, None, stride),) * array.ndim] if stride > 1 else array)
         return f"{array.shape} {(some.astype(np.float32) if some.dtype.kind in 'biuf' else some).tolist()}"
 
     parts = sorted(sampled(leaf) for leaf in jax.tree.leaves(arguments) if np.ndim(leaf))

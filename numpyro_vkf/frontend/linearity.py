@@ -31,7 +31,7 @@ def _transition_degree(found: Reached, states: Collection[str]) -> int:
     return _highest(part[name] for part in (found.first, found.next_state) for name in states)
 
 
-def _is_linear(site: str, others: Collection[str], model: CutModel, families: Mapping, states: list[str]) -> bool:
+def is_linear(site: str, others: Collection[str], model: CutModel, families: Mapping, states: list[str]) -> bool:
     """Whether the site's slope in the transition and in every linear predictor is the same wherever `others` are."""
     found, _ = model.degrees(dict.fromkeys(others, OTHER) | {site: AFFINE})
     for name, family in families.items():
@@ -61,7 +61,7 @@ def find_linearity(
         # First with the other such sites held: a mean that multiplies a coefficient is linear once that is given.
         for others in (stepwise, stepwise + linear):
             tested = [name for name in linear if name not in known_linear]
-            if nonlinear := [name for name in tested if not _is_linear(name, others, model, steps, states)]:
+            if nonlinear := [name for name in tested if not is_linear(name, others, model, steps, states)]:
                 break
         if not nonlinear:
             break

@@ -50,14 +50,17 @@ def _run_all(q: Variational, components: Components, predictions: Predictions | 
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results), covariance
 
 
-@jit_for(2000, static_argnums=[2])
+@jit_for(2000, static_argnums=[2, 4])
 def gaussian_sum_filter(
-    q: Variational, state: FilterState | None, extent: Extent, smoothed: Array | None = None
+    q: Variational, state: FilterState | None, extent: Extent, smoothed: Array | None, splits: bool
 ) -> tuple[Filtered, FilterInfo]:
-    """Filter from the model's own start, or on from `state`. `smoothed` is a path to hold the filter against."""
+    """Filter from the model's own start, or on from `state`. `smoothed` is a path to hold the filter against.
+
+    With `splits`, it starts with many Gaussians for each draw of the globals.
+    """
     ssm, times = q.ssm, slice(extent.times.start, extent.times.stop)
     # A state that was left in float32 may go on in float64.
-    before = (initial_components(q), None) if state is None else jax.tree.map(lambda x: x.astype(float), state[:2])
+    before = jax.tree.map(lambda x: x.astype(float), state[:2]) if state else (initial_components(q, splits), None)
     results, covariance = _run_all(q, *before)
     sites = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results.sites)
     for name, block, _ in ssm.step_sites if state is not None else ():  # less any idle steps
@@ -85,6 +88,7 @@ def gaussian_sum_filter(
     info = FilterInfo(
         jnp.where(is_finite, change.max(), jnp.nan), rounding, coarseness(results.components, after.steps), {}
     )
+    info = info._replace(missed=results.missed.mean(0).max())
     if smoothed is not None:
         variance = jnp.diagonal(covariance, axis1=-2, axis2=-1)
         squared = jnp.where((variance > 0) & ~jnp.isnan(smoothed), (smoothed - pair_mean) ** 2 / variance, 0.0)

@@ -3,20 +3,25 @@
 There are fixed draws of the globals, which are never reweighted. Each has one Gaussian filter, unless the model has
 nonlinear per-series parameters. It then has many, spread over their prior, and each series weighs those by how well
 they have predicted it so far. That is causal, where conditioning on the parameters' posterior would not be.
+
+Where one Gaussian would miss a mode, each draw instead has many that start from points spread over the initial state's
+prior, and are weighed in the same way.
 """
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from numpyro_vkf.approximation.iterated_filter import Handover, iterated_filter, resume_filter
 from numpyro_vkf.approximation.nonlinear_params import fit_prior, with_nonlinear_params
 from numpyro_vkf.approximation.points import normal_points, sobol_points
 from numpyro_vkf.online.mixture import Mixture, site_mixtures
+from numpyro_vkf.online.splitting import may_have_modes, missed_variance, pin_log_weights, pins
 from numpyro_vkf.solvers import Gaussian
-from numpyro_vkf.solvers.linalg import matmul
+from numpyro_vkf.solvers.linalg import diagonal, largest, matmul
 from numpyro_vkf.variational.family import Variational
 from numpyro_vkf.variational.likelihood import step_objectives
 
@@ -51,18 +56,22 @@ class DrawResults(NamedTuple):
     pair_covariance: Array
     change: Array  # (steps, series), as in `FilterResult`
     rounding: dict[str, Array]
+    missed: Array  # (steps, series): the most that a variance lacks through missed modes, as a share of itself
     components: Components
     predictions: Predictions
 
 
-def initial_components(q: Variational) -> Components:
+def initial_components(q: Variational, splits: bool = False) -> Components:
+    """With `splits`, the filters share out the initial state's prior."""
     series, count = q.ssm.shape[1], q.ssm.num_nonlinear_params
     vectors = jnp.zeros((1, 0))
     if size := q.centre.size:
-        draws = max(_DRAWS_OF_MANY_FILTERS if count else _DRAWS, 2 ** (2 * size - 1).bit_length())
+        draws = max(_DRAWS_OF_MANY_FILTERS if count or splits else _DRAWS, 2 ** (2 * size - 1).bit_length())
         vectors = jax.vmap(q.globals_at)(jnp.asarray(normal_points(draws, size), float))
     if not count:
-        return Components(vectors, jnp.zeros((len(vectors), 1, series, 0)), jnp.zeros((len(vectors), 1, series)))
+        each = pin_log_weights(q.ssm) if splits else np.zeros(1)
+        log_weights = jnp.broadcast_to(jnp.asarray(each, float)[:, None], (len(vectors), len(each), series))
+        return Components(vectors, jnp.zeros((*log_weights.shape, 0)), log_weights)
 
     def over_the_prior(vector: Array, noise: Array) -> Components:
         target = q.target(vector)
@@ -84,7 +93,7 @@ def coarseness(components: Components, steps: Array) -> Array:
 
     Where that is large, values between them or beyond them would do better still.
     """
-    if (log_weights := components.log_weights).shape[1] == 1:
+    if (log_weights := components.log_weights).shape[1] == 1 or not components.nonlinear_params.size:
         return jnp.zeros(())
     best = log_weights.max(1, keepdims=True)
     second = jnp.where(log_weights < best, log_weights, -jnp.inf).max(1)
@@ -104,21 +113,23 @@ def filter_given_globals(
 ) -> DrawResults:
     """The filters of one draw, from the model's start or from their `predictions`. `noise` is (filters, points, d)."""
     shared, memory = q.resumed_target(components.globals_, predictions and predictions.memory)
-    are_many = len(components.log_weights) > 1
+    are_many, may_give_up = len(components.log_weights) > 1, bool(q.ssm.num_nonlinear_params)
+    starts = pins(shared) if are_many and predictions is None and not q.ssm.num_nonlinear_params else None
 
-    def run_one(nonlinear_params: Array, before: Handover | None, noise: Array) -> tuple:
+    def run_one(nonlinear_params: Array, start: Any, before: Handover | None, noise: Array) -> tuple:
         target = with_nonlinear_params(shared, nonlinear_params)
         if before is None:
-            path = target.ssm.prior_path(target.globals_) if guess is None else guess
-            result = iterated_filter(target, path, may_give_up=are_many)
+            pin, path = start or (None, target.ssm.prior_path(target.globals_) if guess is None else guess)
+            result = iterated_filter(target, path, pin, may_give_up=may_give_up)
         else:
-            result = resume_filter(target, before, are_many)
+            result = resume_filter(target, before, may_give_up)
         objectives = step_objectives(q.ssm, target, result.pairs)
         objectives += jnp.pad(target.ssm.series_log_density(target.globals_)[1:], ((1, 0), (0, 0)))
-        return result, objectives, site_mixtures(target, result.pairs, noise)
+        missed = missed_variance(target, result, before, noise) if may_have_modes(target.ssm) else 0 * result.path
+        return result, objectives, site_mixtures(target, result.pairs, noise), missed
 
     before = predictions and Handover(predictions.pair, Gaussian(predictions.remainder, predictions.chol))
-    results, objectives, sites = jax.vmap(run_one)(components.nonlinear_params, before, noise)
+    results, objectives, sites, missed = jax.vmap(run_one)(components.nonlinear_params, starts, before, noise)
     weights, log_predictive = None, objectives[0]
     if are_many:
         log_weights, log_predictive = _reweigh(components.log_weights, objectives)
@@ -133,13 +144,16 @@ def filter_given_globals(
 
     pairs, (pair, (remainder, chol)) = results.pairs, results.handover
     mixture = Mixture(pairs.mean, None, weights)
+    covariance = mixture.covariance(mixture.average(matmul(pairs.chol, pairs.chol.mT)))
+    variance = diagonal(covariance)
     return DrawResults(
         {name: joined(sites[name], block) for name, block, _ in shared.ssm.step_sites},
         log_predictive,
         mixture.mean,
-        mixture.covariance(mixture.average(matmul(pairs.chol, pairs.chol.mT))),
+        covariance,
         mixture.average(results.change),
         jax.tree.map(jnp.nanmedian if are_many else jnp.squeeze, results.rounding),
+        largest(jnp.where(variance > 0, mixture.average(missed) / variance, 0.0)),
         components,
         Predictions(pair, remainder, chol, memory),
     )

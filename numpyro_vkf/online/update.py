@@ -154,7 +154,9 @@ def _predictors(q: Variational, state: FilterState) -> list[Array]:
 @partial(jax.jit, static_argnums=2)
 def _advance(q: Variational, state: FilterState, extent: Extent) -> tuple[Filtered, tuple[Array, Array], FilterInfo]:
     """The results; whether the data and the filter were sound, and whether this guide left `state`; and more."""
-    filtered, info = regime_filter(q, state, extent) if q.ssm.hmm else gaussian_sum_filter(q, state, extent)
+    filtered, info = (
+        regime_filter(q, state, extent) if q.ssm.hmm else gaussian_sum_filter(q, state, extent, None, False)
+    )
     data = inspect_data(q.ssm.program.run(_typical_inputs(q, state)), {}).values()
     is_fine = jnp.stack([is_sound(info), *(site.is_finite & site.is_in_support for site in data)]).all()
     return filtered, (is_fine, (signature(q) == state.signature).all()), info

@@ -8,10 +8,11 @@ from jax import Array
 from numpyro_vkf.approximation.continuity import Jumps, raise_for_jumps
 from numpyro_vkf.approximation.rounding import is_too_sparse, raise_for_rounding
 from numpyro_vkf.approximation.validation import LARGEST_CHANGE
-from numpyro_vkf.errors import InferenceError
+from numpyro_vkf.errors import InferenceError, SeveralModesError
 
 _LARGEST_SURPRISE = 3.0
 _LARGEST_COARSENESS = 0.1
+_MOST_MISSED = 1.0
 
 
 class FilterInfo(NamedTuple):
@@ -20,6 +21,7 @@ class FilterInfo(NamedTuple):
     coarseness: Array  # of the grid over the nonlinear per-series parameters
     jumps: dict[str, Jumps]
     surprise: Any = 0.0  # of the smoother's path under the filter, in the worst series: about 1 at most
+    missed: Any = 0.0  # the most that a variance lacks through modes which the filter misses, as a share of itself
     is_impossible: Any = False  # with no continuous path: whether the model gives some observation no density
 
 
@@ -29,8 +31,11 @@ _FAULTS = {
     "coarse": "The filter weighs a grid of values spread over the prior of the per-series scales and coefficients, and "
     "for some series none is close: the prior is too vague, or that series lies far in its tail. Give it the data's "
     "scale, best through globals that the series share; or use `sample_posterior` and `forecast`.",
-    "lost": "The filter lost track of the state: it rules out the path that the whole series supports. Early data may "
-    "allow several modes, of which a Gaussian filter follows one. Tighten the prior on the initial state, or use "
+    "modes": "At some step the state has several modes, and the filter cannot hold them all. It starts with many "
+    "Gaussians only if the data of `filter` call for them, outside `jax.jit`: so give `filter` the whole series there. "
+    "Failing that, tighten the prior on the initial state, or use a particle filter.",
+    "lost": "The filter lost track of the state: it rules out the path that the whole series supports. Some data may "
+    "allow several modes, of which the filter followed a wrong one. Tighten the prior on the initial state, or use "
     "`sample_posterior` and `forecast`, which search for the right mode.",
     "unsettled": "The filter did not settle: at some step the posterior is far from any Gaussian, or the model gives "
     "NaN. Mask gross outliers, and tighten the prior on the initial state.",
@@ -41,6 +46,7 @@ def _faults(info: FilterInfo) -> dict[str, Any]:
     return {
         "impossible": info.is_impossible,
         "coarse": info.coarseness > _LARGEST_COARSENESS,
+        "modes": info.missed > _MOST_MISSED,
         "lost": info.surprise > _LARGEST_SURPRISE,
         "unsettled": ~(info.change < LARGEST_CHANGE),
     }
@@ -57,4 +63,4 @@ def validate_filter(info: FilterInfo) -> None:
     raise_for_rounding(info.rounding)
     for name, is_present in _faults(info).items():
         if is_present:
-            raise InferenceError(_FAULTS[name])
+            raise (SeveralModesError if name in ("modes", "lost", "unsettled") else InferenceError)(_FAULTS[name])

@@ -32,6 +32,11 @@ def fetched(x: Any) -> Any:
     return np.asarray(x) if is_on_host(x) and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
 
 
+def all_of(x: Any) -> np.ndarray:
+    """The whole array as NumPy's, even if other hosts hold some of it."""
+    return np.asarray(process_allgather(x, tiled=True) if is_sharded(x) else x)
+
+
 def own_copy(x: Any) -> Any:
     """An array that no later edit can reach. Even a JAX array may share its memory with a NumPy one."""
     if not isinstance(x, jax.Array):

@@ -6,6 +6,7 @@ chain has `forward`, `smooth_windows` and `sample_choices`.
 """
 
 from numpyro_vkf.solvers.discrete import IMPOSSIBLE, first_states, forward, next_states, sample_choices, smooth_windows
+from numpyro_vkf.solvers.information import Message
 from numpyro_vkf.solvers.kalman import Gaussian, MomentMatch, TwoSlice, predict, update
 from numpyro_vkf.solvers.model import LinearGaussianModel
 from numpyro_vkf.solvers.potentials import (
@@ -24,6 +25,7 @@ __all__ = [
     "Gaussian",
     "GaussianPath",
     "LinearGaussianModel",
+    "Message",
     "MomentMatch",
     "Potentials",
     "PseudoObservations",

@@ -39,6 +39,13 @@ class Learned(NamedTuple):
     encoder: Weights
 
 
+class ResamplingPlan(NamedTuple):
+    """How each series chooses among several paths."""
+
+    rounds: Array  # (series,): of paths to weigh; none where the proposal is close enough
+    blocks: Array  # (series,): how many stretches of time choose apart
+
+
 @jit_for(1, static_argnums=[1])
 def _unravel(vector: Array, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Globals:
     return ravel_pytree({name: jnp.zeros(shape) for name, shape in shapes})[1](vector)
@@ -56,6 +63,7 @@ class Variational:
     encoder: Encoder = field(metadata={"static": True})
     global_shapes: tuple[tuple[str, tuple[int, ...]], ...] = field(metadata={"static": True})
     first_series: Any = 0  # where these series begin, if they are a chunk of more
+    plan: ResamplingPlan | None = None  # None for one path to a draw
 
     @property
     def centre(self) -> Array:
@@ -69,6 +77,12 @@ class Variational:
 
     def sites(self, vector: Array) -> Globals:
         return _unravel(vector, self.global_shapes)
+
+    @property
+    def global_labels(self) -> list[str]:
+        """One for each unconstrained coordinate."""
+        sizes = {name: math.prod(shape) for name, shape in sorted(self.global_shapes)}
+        return [f"'{name}'" + f"[{i}]" * (size > 1) for name, size in sizes.items() for i in range(size)]
 
     def named(self, vector: Array) -> Globals:
         """The global sites in `vector`, and the model's params."""
@@ -157,17 +171,24 @@ def own_key(q: Variational, key: Array) -> Array:
     return jax.random.fold_in(key, q.first_series)
 
 
+def path_noise(q: Variational, normals: Array) -> Array:
+    """(steps, series, d), from a row for each series: all of time 0, and then each step's latent components."""
+    (steps, series, size), states = q.ssm.shape, q.ssm.state_dim
+    later = jnp.pad(normals[:, size:].reshape(series, steps - 1, size - states), ((0, 0), (0, 0), (states, 0)))
+    return jnp.concatenate([normals[None, :, :size], later.swapaxes(0, 1)])
+
+
 @jit_once
-def standard_noise(q: Variational, key: Array, sign: Any = 1.0) -> Noise:
+def standard_noise(q: Variational, key: Array, sign: Any = 1.0, globals_key: Array | None = None) -> Noise:
+    """The globals take `key` too, unless they are given their own."""
+    globals_key = key if globals_key is None else globals_key
     (steps, series, size), count = q.ssm.shape, q.ssm.num_nonlinear_params
     latents = size - q.ssm.state_dim
     own = sign * jax.random.normal(own_key(q, key), (series, count + size + (steps - 1) * latents))
-    for_globals = sign * jax.random.normal(key, q.centre.shape) if q.centre.size else q.centre
+    for_globals = sign * jax.random.normal(globals_key, q.centre.shape) if q.centre.size else q.centre
     # Without the barrier, each use would be compiled with its own copy of the sampler.
     for_globals, own = lax.optimization_barrier((for_globals, own))
-    later = jnp.pad(own[:, count + size :].reshape(series, steps - 1, latents), ((0, 0), (0, 0), (size - latents, 0)))
-    path = jnp.concatenate([own[None, :, count : count + size], later.swapaxes(0, 1)])
-    return Noise(for_globals, own[:, :count], path)
+    return Noise(for_globals, own[:, :count], path_noise(q, own[:, count:]))
 
 
 @jit_once
@@ -226,6 +247,6 @@ def sampler(
 
 @jax.jit
 def path_of(q: Variational, draw: Draw) -> DrawnPath:
-    """Its log density includes that of the nonlinear per-series parameters."""
+    """Its log density at time 0 includes that of the nonlinear per-series parameters."""
     drawn = draw_path(draw.target(q), draw.series.conditional, draw.series.shape, draw.noise.path)
-    return drawn._replace(log_density=draw.series.log_density + drawn.log_density)
+    return drawn._replace(log_density=drawn.log_density.at[0].add(draw.series.log_density))

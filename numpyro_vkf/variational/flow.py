@@ -11,9 +11,11 @@ from numpyro_vkf.runtime.loops import SolverOptions, iterate_until
 from numpyro_vkf.solvers import HALF_LOG_TWO_PI
 from numpyro_vkf.solvers.linalg import log_diagonal, matvec
 from numpyro_vkf.variational.misfit import yeo_johnson
-from numpyro_vkf.variational.whitening import Weight, scaled, whitened, whitened_cholesky
+from numpyro_vkf.variational.whitening import Weight, constant, scaled, whitened, whitened_cholesky
 
-_STEP, _COUPLING_STEP = 0.5, 0.7
+_STEP, _COUPLING_STEP, _NOISY_STEP = 0.5, 0.7, 0.3
+_FEW = 30  # globals
+_MOST_STRETCH = 3.0  # in logs
 _MEAN_HYPOT = 1.3545  # E √(1 + ε²)
 
 
@@ -22,17 +24,30 @@ class GlobalPosterior(NamedTuple):
 
     z is standard normal noise, in which each coordinate is stretched and shifted by the later ones, and then by the
     earlier ones. A stretch makes a funnel, and a shift a curved ridge.
+
+    `funnel` then lets the other globals stretch each linear one about a pivot, as a scale stretches the whole value of
+    a non-centred effect. Its first column is loc - pivot, and the rest are the log stretch's slopes in θ. No global
+    both stretches and is stretched, so the map has an inverse. It is measured at the start, and not trained.
     """
 
     loc: Array  # (p,)
     scale_tril: Array  # (p, p)
     tails: Array  # (p, 2): skew and weight
     coupling: Array  # (2, p, p): log stretches and shifts. The diagonals are unused.
+    funnel: Array | None = None  # (p, 1 + p)
 
     @staticmethod
-    def gaussian(loc: np.ndarray, scale_tril: np.ndarray) -> "GlobalPosterior":
-        parts = loc, scale_tril, np.zeros((len(loc), 2)), np.zeros((2, len(loc), len(loc)))
-        return GlobalPosterior(*(np.asarray(x, jnp.result_type(float)) for x in parts))  # type: ignore[arg-type]
+    def gaussian(loc: np.ndarray, scale_tril: np.ndarray, funnel: np.ndarray | None) -> "GlobalPosterior":
+        """Gaussian but for its `funnel`."""
+        parts = loc, scale_tril, np.zeros((len(loc), 2)), np.zeros((2, len(loc), len(loc))), funnel
+        return GlobalPosterior(*jax.tree.map(lambda x: np.asarray(x, jnp.result_type(float)), parts))
+
+    @property
+    def chol(self) -> Array:
+        """A factor of θ's covariance, to first order."""
+        if self.funnel is None:
+            return self.scale_tril
+        return self.scale_tril + self.funnel[:, :1] * (self.funnel[:, 1:] @ self.scale_tril)
 
     @property
     def sd(self) -> Array:
@@ -62,7 +77,19 @@ class GlobalPosterior(NamedTuple):
         """θ - loc, and its log density."""
         (standard, log_density), (skew, weight) = self.standard(noise), self.tails.T
         skewed, log_slope = yeo_johnson(standard, weight - skew, weight + skew)
-        return self.sd * skewed, log_density - jnp.sum(log_slope + jnp.log(self.sd))
+        deviation, log_density = self.sd * skewed, log_density - jnp.sum(log_slope + jnp.log(self.sd))
+        if self.funnel is None:
+            return deviation, log_density
+        log_stretch = matvec(self.funnel[:, 1:], deviation).clip(-_MOST_STRETCH, _MOST_STRETCH)
+        return deviation + jnp.expm1(log_stretch) * (deviation + self.funnel[:, 0]), log_density - log_stretch.sum()
+
+    def without_funnel(self, deviations: np.ndarray) -> np.ndarray:
+        """Values of θ - loc (draws, p), as they were before `funnel` stretched them."""
+        if self.funnel is None:
+            return deviations
+        funnel = np.asarray(self.funnel, float)
+        log_stretch = np.clip(deviations @ funnel[:, 1:].T, -_MOST_STRETCH, _MOST_STRETCH)
+        return deviations + np.expm1(-log_stretch) * (deviations + funnel[:, 0])
 
     def draw(self, noise: Array) -> tuple[Array, Array]:
         """A draw of θ and its log density, with the sticking-the-landing gradient, which vanishes at a perfect fit."""
@@ -99,18 +126,24 @@ def _log_density_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _log_density(*primals), jnp.sum(score * tangents[2])
 
 
-def trainable(q: GlobalPosterior, scale: float) -> dict[str, Weight]:
+def trainable(q: GlobalPosterior, scale: float, is_noisy: bool) -> dict[str, Weight]:
     """Weights that start at `q`, and step in its own standard deviations.
 
     With minibatches, each of whose series stands for `scale`, the start is one batch's. Its centre is then off by
     √scale sds, and needs longer steps. Its shape is about right, and shorter steps keep the noise out of it.
+    They do the same where the gradient `is_noisy` because the path is far from Gaussian.
     """
-    loc, scale_tril, tails, coupling = (np.asarray(x, float) for x in q)
+    # Each coordinate's jitter costs the same, so where the start has many of them right, they take shorter steps.
+    care = 1.0 if q.funnel is None else min(1.0, (_FEW / len(q.loc)) ** 0.5)
+    steady = _NOISY_STEP if is_noisy else 1.0
+    loc, scale_tril, tails, coupling = (np.asarray(x, float) for x in q[:4])
     # Reshaping one coordinate of a narrow ridge leaves the ridge, so tails step by its width.
     width = 1 / (np.linalg.norm(np.linalg.inv(scale_tril), axis=0) * np.linalg.norm(scale_tril, axis=1))
     return {
-        "loc": whitened(loc, _STEP * scale**0.5 * scale_tril),
-        "scale_tril": whitened_cholesky(scale_tril, scale**-0.5),
-        "tails": whitened(tails, _STEP * scale**-0.5 * np.diag(width), np.eye(2)),
-        "coupling": scaled(coupling, _COUPLING_STEP * (scale * len(loc)) ** -0.5),  # the jitter of a row adds up
+        "loc": whitened(loc, care * _STEP * scale**0.5 * np.asarray(q.chol, float)),
+        "scale_tril": whitened_cholesky(scale_tril, care * steady * scale**-0.5),
+        "tails": whitened(tails, care * _STEP * scale**-0.5 * np.diag(width), np.eye(2)),
+        # The jitter of a row adds up.
+        "coupling": scaled(coupling, care * steady * _COUPLING_STEP * (scale * len(loc)) ** -0.5),
+        "funnel": constant(0.0 if q.funnel is None else q.funnel),
     }

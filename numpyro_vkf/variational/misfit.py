@@ -1,9 +1,11 @@
 """What the variational Gaussian misses at each step, and the change of noise by which an encoder makes up for it."""
 
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 FEATURES, BASIS = 10, 3
 
@@ -31,9 +33,23 @@ class NoiseShape(NamedTuple):
     """The shift, log scale and two log tail powers of each component's noise, as sums of `BASIS` functions."""
 
     coefficients: Array  # (4, BASIS, time, series, m); zeros leave the noise standard normal
+    is_resampled: Array | None = None  # (series,)
 
     def apply(self, noise: Array, lean: Array) -> tuple[Array, Array]:
-        """The reshaped noise and its log slope."""
+        """The reshaped noise and its log slope.
+
+        Resampled noise follows the posterior whatever the coefficients are, so the ELBO would teach them little. There
+        they get the gradient of its likelihood instead, as in reweighted wake-sleep (Bornschein and Bengio, 2015).
+        """
+        if self.is_resampled is None:
+            return self._apply(noise, lean)
+        (shaped, log_slope), slopes = jax.jvp(lambda x: self._apply(x, lean), (noise,), (jnp.ones_like(noise),))
+        # The density's change with the reshaped noise held: the plain noise moves instead, by the inverse slope.
+        likelihood = lax.stop_gradient((noise + slopes[1]) * jnp.exp(-log_slope)) * shaped - log_slope
+        held = lax.stop_gradient(shaped), lax.stop_gradient(log_slope - likelihood) + likelihood
+        return jax.tree.map(partial(jnp.where, self.is_resampled[:, None]), held, (shaped, log_slope))
+
+    def _apply(self, noise: Array, lean: Array) -> tuple[Array, Array]:
         lean = 3 * jnp.tanh(lean / 3)
         shift, log_scale, skew, tail = (
             row[0] + row[1] * lean + row[2] * (lean**2 - 0.85) / 2 for row in self.coefficients

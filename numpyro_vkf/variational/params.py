@@ -32,6 +32,16 @@ class ParamNames:
     def data_hash(self) -> str:
         return f"{self.prefix}_data_mark"
 
+    @property
+    def variance(self) -> str:
+        """Of the constant that says how a training step resamples its paths."""
+        return f"{self.prefix}_weight_variance"
+
+    @property
+    def optional(self) -> list[str]:
+        """The constants that params may lack. Each then counts as a plain zero."""
+        return [self.data_hash, self.variance, self.flow["funnel"]]
+
     def support(self, site: str) -> str:
         """Of the constant that holds what a global site is when its unconstrained value is 0.5."""
         return f"{self.prefix}_support_of_{site}"
@@ -41,6 +51,13 @@ class ParamNames:
         """By field of `GlobalPosterior`."""
         return {field: f"{self.prefix}_{field}" for field in GlobalPosterior._fields}
 
+    def globals_(self, params: Params) -> GlobalPosterior | None:
+        """None unless `params` hold one. A funnel that is a plain zero, or left out, is no funnel."""
+        flow = GlobalPosterior._make(map(params.get, self.flow.values()))
+        if any(part is None for part in flow[:-1]):
+            return None
+        return flow if np.ndim(flow.funnel) == 2 else flow._replace(funnel=None)  # type: ignore[arg-type]
+
     def weights(self, parsed: ParsedModel) -> dict[str, str]:
         """By the encoder's own name."""
         names = self.encoder.weight_names(has_nonlinear_params=bool(parsed.linearity.nonlinear_params))
@@ -48,7 +65,7 @@ class ParamNames:
 
     def required(self, parsed: ParsedModel) -> list[str]:
         for_globals = [*self.flow.values(), *map(self.support, parsed.global_shapes)] if parsed.global_shapes else []
-        return [*for_globals, *self.weights(parsed).values(), *parsed.metadata.named("param")]
+        return [*for_globals, *self.weights(parsed).values(), self.variance, *parsed.metadata.named("param")]
 
     def trained_globals(self, params: Params) -> tuple[str, ...]:
         stem = self.support("")
@@ -62,7 +79,7 @@ class ParamNames:
 
     def learned(self, parsed: ParsedModel, params: Params) -> Learned:
         return Learned(
-            GlobalPosterior(*(params[name] for name in self.flow.values())) if parsed.global_shapes else None,
+            self.globals_(params) if parsed.global_shapes else None,
             {name: params[name] for name in parsed.metadata.named("param")},
             {own: params[name] for own, name in self.weights(parsed).items()},
         )
@@ -122,7 +139,7 @@ def require_suitable(params: Params, names: ParamNames, required: Collection[str
             "`params` were trained with global sites, and the model has none with these arguments. Pass the options "
             "that they were trained with, in every call; or train a new guide."
         )
-    if missing := [name for name in required if params.get(name) is None]:
+    if missing := [name for name in required if params.get(name) is None and name not in names.optional]:
         raise ModelError(
             f"`params` lack {missing}. Pass the `params` that SVI returned for a guide with the same model, encoder "
             "and prefix, and give the model the options that it was trained with."

@@ -11,7 +11,7 @@ from numpyro_vkf.approximation.newton import LinearisationPoint, fit_gaussian
 from numpyro_vkf.approximation.rollout import sample_path
 from numpyro_vkf.approximation.second_order import second_order
 from numpyro_vkf.runtime.loops import SolverOptions
-from numpyro_vkf.solvers import HALF_LOG_TWO_PI, GaussianPath
+from numpyro_vkf.solvers import HALF_LOG_TWO_PI, GaussianPath, Message
 from numpyro_vkf.solvers.linalg import cholesky_pair, diagonal, matmul, matvec, squared_norm, total, vecmat
 from numpyro_vkf.variational.misfit import FEATURES, Misfit, NoiseShape
 
@@ -20,11 +20,12 @@ class Conditional(NamedTuple):
     origin: Array  # the path that the model was linearised around
     gaussian: GaussianPath  # of the deviation from it
     misfit: Misfit | None  # None where the Gaussian is exact
+    messages: Message | None = None  # as in `Smoothed`, where there is a misfit and a state
 
 
 class DrawnPath(NamedTuple):
     path: Array
-    log_density: Array  # (series,)
+    log_density: Array  # (steps, series)
     move: Array  # from the origin. Where the transition is affine, it keeps digits that `path` has lost.
 
 
@@ -43,7 +44,8 @@ def condition(target: Target, point: LinearisationPoint) -> Conditional:
         return Conditional(point.path, linearised.linear.smooth().posterior, None)
     fixed = lax.stop_gradient((target, linearised, point))
     pull = _curvature_pull(*fixed)
-    return Conditional(point.path, linearised.linear.shifted(pull).smooth().posterior, _misfit(*fixed, pull))
+    posterior, _, messages = linearised.linear.shifted(pull).smooth()
+    return Conditional(point.path, posterior, _misfit(*fixed, pull), None if target.ssm.is_dense else messages)
 
 
 def _curvature_pull(target: Target, linearised: LinearisedModel, point: LinearisationPoint) -> Array:
@@ -96,7 +98,7 @@ def draw_path(target: Target, conditional: Conditional, shape: NoiseShape | None
     Each latent value is a monotone function of its own noise, given the noise before it. So the density is exact
     however good the potentials are.
     """
-    ssm, (origin, gaussian, misfit) = target.ssm, conditional
+    ssm, (origin, gaussian, misfit, _) = target.ssm, conditional
     states = ssm.state_dim
     log_density = -0.5 * noise**2 - HALF_LOG_TWO_PI - gaussian.log_scales()
     if shape is not None and ssm.is_dense:
@@ -109,4 +111,4 @@ def draw_path(target: Target, conditional: Conditional, shape: NoiseShape | None
         noise, log_density = jnp.concatenate([noise[:1], shaped[1:]]), log_density - log_slope
     path, move = sample_path(target, origin, gaussian, noise)
     counts = ssm.latent_components() if ssm.live is None else ssm.latent_components() & ssm.live[..., None]
-    return DrawnPath(path, total(jnp.where(counts, log_density, 0.0)).sum(0), move)
+    return DrawnPath(path, total(jnp.where(counts, log_density, 0.0)), move)

@@ -115,7 +115,7 @@ def test_scopes_vector_observations_and_obs_mask_with_no_globals():
 
 def test_poor_weights_warn():
     guide, params = fitted_level()
-    with pytest.warns(PoorFitWarning, match="globals are too uneven.*refine"):
+    with pytest.warns(PoorFitWarning, match="globals are too uneven.*still falling"):
         to_arviz(guide, KEY, params | {"auto_loc": params["auto_loc"] + 1.5}, num_draws=20)
 
 

@@ -36,8 +36,8 @@ def test_a_biased_guide_shows_and_simulations_share_compiled_code(monkeypatch):
         posterior = fit(*args)
         return replace(posterior, q=jax.tree.map(lambda x: x + 1.0 if x is posterior.q.centre else x, posterior.q))
 
-    fit = calibration._fit
-    monkeypatch.setattr(calibration, "_fit", biased)
+    fit = calibration.fit_afresh
+    monkeypatch.setattr(calibration, "fit_afresh", biased)
     calibrate(AutoVKF(level), KEY, model_args=(Y,), num_simulations=2, num_steps=5)
     with counting_compilations() as events:
         tree = calibrate(AutoVKF(level), KEY, model_args=(Y,), num_simulations=12, num_steps=7)

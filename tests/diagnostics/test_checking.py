@@ -12,6 +12,7 @@ from numpyro.infer import SVI, Trace_ELBO, init_to_value
 from scipy.special import ndtr
 
 from numpyro_vkf import AutoVKF, InferenceError, ObservationLSTM, check, refine
+from numpyro_vkf.diagnostics.advice import is_loss_falling
 from numpyro_vkf.errors import SeveralModesError
 from numpyro_vkf.posterior import Posterior
 from numpyro_vkf.reference import kalman_filter
@@ -163,3 +164,24 @@ def test_a_path_in_the_wrong_mode_fails_and_so_do_two_equal_modes(monkeypatch):
     assert not report.ok and report.search_converged and not report.starts_agreed and "disagreed" in str(report)
     with pytest.raises(SeveralModesError):
         refine(guide, KEY, params, model_args=(y, centre[2, ...]))
+
+
+def test_longer_training_is_advised_only_while_the_loss_is_falling():
+    guide, params = fitted_level()
+    early = params | {"auto_loc": params["auto_loc"] + 0.6 * params["auto_scale_tril"][0]}
+    assert "still falling: train for longer" in check(guide, KEY, early).problems[0]
+
+    # A stationary ELBO, with weights that are uneven all the same.
+    noise = np.random.default_rng(0).normal(size=(2000, 1))
+    assert not is_loss_falling(noise, (noise[:, 0] ** 3 - 3 * noise[:, 0]) / 2)
+
+
+def test_longer_data_that_pin_the_globals_elsewhere_contradict_them_though_predictions_cover():
+    guide, params = fitted_level()
+    step_sd = exact_level(Y)[1]
+    alike, unlike = (
+        check(guide, KEY, params, model_args=(noisy_walk(400, factor * step_sd, seed=2),), num_draws=500)
+        for factor in (1.0, 1.5)
+    )
+    assert alike.ok and "agree with them" in str(alike)
+    assert len(unlike.problems) == 1 and re.search("contradict.*'step_sd'.*init_params", unlike.problems[0])

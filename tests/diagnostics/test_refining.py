@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from numpyro_vkf import InferenceError, compare, refine
-from numpyro_vkf.diagnostics import mcmc
+from numpyro_vkf.diagnostics import mcmc, metropolis
+from numpyro_vkf.variational.misfit import NoiseShape
 from tests import nuts
 from tests.diagnostics.models import Y, exact_level, fitted_level, untrained_counts
 from tests.helpers import KEY, unfitted
@@ -66,3 +67,11 @@ def test_chains_that_do_not_mix_raise(monkeypatch):
         )
     with pytest.raises(ValueError, match="4 chains"):
         refine(guide, KEY, params, num_chains=1)
+
+
+@pytest.mark.quick
+def test_a_move_that_one_series_accepts_changes_that_series_alone():
+    shapes = [NoiseShape(np.full((4, 3, 5, 3, 1), value)) for value in (1.0, 0.0)]
+    is_taken = np.array([False, True, False])
+    chosen = metropolis._of_series(is_taken, metropolis._SERIES_AXES.shape, *shapes)
+    np.testing.assert_array_equal(chosen.coefficients.mean((0, 1, 2, 4)), is_taken)

@@ -185,10 +185,10 @@ def constant_data(fix):
     return fit(model, np.full(60, 3.5))
 
 
-@refused("not finite where.*'x'.*init_to_value", error=InferenceError)
-def overflow_at_the_priors_centre(fix):
+@refused("not finite at any value.*'x'.*init_to_value", error=InferenceError)
+def overflow_all_over_the_prior(fix):
     def model(y):
-        sample("y", dist.Poisson(jnp.exp(jnp.exp(sample("x", dist.Normal(5.0, 3.0))))), obs=y)
+        sample("y", dist.Poisson(jnp.exp(jnp.exp(sample("x", dist.Normal(50.0, 3.0))))), obs=y)
 
     return fit(model, np.full(20, 5), guide_options=STARTS if fix else {})
 

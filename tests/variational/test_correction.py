@@ -36,7 +36,7 @@ def test_the_reported_density_is_that_of_the_draws(monkeypatch):
         sample("y", dist.Laplace(z, 0.5), obs=y)
 
     y = 1.5 + noisy_walk(6, 0.1, 0.5)
-    params = scrambled(fit(model, y)[1])
+    params = scrambled(fit(model, y)[1]) | {"auto_weight_variance": 0.0}  # one path
     guide = AutoVKF(model)
 
     def draw(noise):

@@ -73,7 +73,7 @@ class TestOwnScales:
         guide, params = fitted
         exact = on_a_grid(self.y, kalman_smoother, self.scales)
         weights, found = softmax(exact.log_likelihood + self.log_prior, 0), draw_moments(guide, params, self.y)
-        shapes = {name: x.shape for name, x in params.items() if name != "auto_data_mark"}
+        shapes = {name: x.shape for name, x in params.items() if name not in ("auto_data_mark", "auto_weight_variance")}
         assert shapes == jax.tree.map(np.shape, untrained(guide))  # nothing is per series
         assert guide.roles == {"scale": "series", "level": "path"}
         assert_close(found["scale"], mixed(weights, self.scales[:, None]), mean=0.07, sd=0.07)

@@ -1,0 +1,113 @@
+"""Chooses how many paths a draw weighs, and in how many blocks of time, from the spread of their weights."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_vkf.approximation.gaussian import Approximation
+from numpyro_vkf.runtime.compiling import jit_once
+from numpyro_vkf.runtime.eager import eagerly, fetched, is_concrete, is_on_host
+from numpyro_vkf.variational.family import Draw, ResamplingPlan, Variational, sampler, standard_noise
+from numpyro_vkf.variational.resampling import ROUND, SHORTEST_BLOCK, random_round, weigh_round
+
+_MOST_PATHS, _AFFORDABLE = (64, 512), 2**15  # the limit lies between those, so that all the paths hold so many numbers
+_MOST_PILOTS, _PILOT_NUMBERS = 16, 2**15  # rounds that a plan is made from; and the numbers in one path of each, in all
+_LONGEST_BLOCK = 2048  # steps
+_BLOCK_VARIANCE = 1.0  # of a block's log weight
+_TOLERATED = 0.005  # variance of a series' log weight, over the root of its length
+_DENSE_SHARE = 0.25  # of that, for a dense path, whose draws cost little beside its factorisation
+_WORTHWHILE = 8.0  # times that variance, below which one path will do
+# How the variance changes in training. The start lies where it is small, but an LSTM that sees all the misfit cuts it.
+_GROWTH, _LEFT_BY_LSTM = 2.5, 0.12
+_WIDE = 2.0  # variance of a log rate or log scale, beyond which a few Hermite coefficients do not describe its misfit
+_UNSEEN = 3  # times that the variance and the budget count under heavy tails, where a pilot misses rare large weights
+_HOPELESS = 6.0  # nats below the best path
+
+
+@jit_once
+def _pilot(q: Variational, draw: Draw, key: Array) -> Array:
+    noises, _ = random_round(q, key, ROUND, 0)
+    runs = weigh_round(q, draw, noises, SHORTEST_BLOCK, (np.arange(q.ssm.shape[0]) % SHORTEST_BLOCK == 0)[:, None])
+    return (runs - runs.max(0)).clip(-_HOPELESS).var(0, ddof=1).sum(0)
+
+
+def _weight_variance(q: Variational, approximation: Approximation) -> Array | None:
+    """(series,): that of a path's log weight. The paths that measure it are never kept, so they bias no weight.
+
+    None where the proposal is exact, or where an `ObservationLSTM` is meant to answer alone.
+    """
+    if q.ssm.is_linear_gaussian or q.inputs is not None:
+        return None
+    sample, count = sampler(q, approximation), np.clip(_PILOT_NUMBERS // math.prod(q.ssm.shape), 1, _MOST_PILOTS)
+
+    def pilot(seed: Any) -> Array:
+        key = jax.random.key(2**30 + seed)
+        return _pilot(q, sample(standard_noise(q, key)), key)
+
+    if not is_concrete((q, approximation)):
+        return lax.map(pilot, jnp.arange(count)).mean(0)
+    each = list(map(pilot, range(count)))  # a loop in Python reuses what `svi.init` compiled
+    return sum(each[1:], each[0]) / count
+
+
+def _has_shared_unknowns(q: Variational) -> bool:
+    return bool(q.centre.size or q.learned.model_params)
+
+
+def _plan(q: Variational, variance: Any) -> ResamplingPlan:
+    (steps, series, size), xp = q.ssm.shape, np if is_on_host(variance) else jnp
+    variance = xp.broadcast_to(xp.asarray(variance), series)
+    caution = _UNSEEN if q.ssm.has_heavy_tails else 1
+    blocks = xp.round(caution * variance / _BLOCK_VARIANCE).clip(
+        math.ceil(steps / _LONGEST_BLOCK), 1 + steps // SHORTEST_BLOCK
+    )
+    # The pull on the globals grows with the divergence of all the series, and their sds shrink as the root of the data.
+    sharing = series * q.ssm.scale if _has_shared_unknowns(q) else 1
+    tolerated = _TOLERATED * math.sqrt((size * _DENSE_SHARE**2 if q.ssm.is_dense else steps) / sharing)
+    paths = blocks * xp.expm1((caution * variance / blocks).clip(max=10)) / tolerated
+    most = np.clip(caution * _AFFORDABLE // math.prod(q.ssm.shape), *_MOST_PATHS)
+    rounds = xp.where(variance > _WORTHWHILE * tolerated, xp.ceil(paths.clip(max=most) / ROUND), 0)
+    return ResamplingPlan(rounds.astype("int32"), blocks)
+
+
+def planned(q: Variational, approximation: Approximation) -> Variational:
+    """q with a plan for these data. It has none if no series needs one, so that nothing more is compiled."""
+    with eagerly((q, approximation)):
+        if (variance := _weight_variance(q, approximation)) is None:
+            return q
+        plan = _plan(q, variance)
+    return q if is_on_host(plan) and not plan.rounds.any() else replace(q, plan=plan)
+
+
+def _lstm_sees_all(q: Variational, approximation: Approximation) -> bool:
+    """Whether its inputs, which take one linear predictor at a time, describe all the misfit."""
+    families = {name: term.family for name, term in q.ssm.terms.items()}
+    variances = [x for name, x in approximation.point.covariances.items() if any(families[name].is_linked)]
+    is_wide = any(fetched(x).max() > _WIDE for x in jax.tree.leaves(variances))
+    return not (q.ssm.is_curved or is_wide) and all(len(family.is_residual) == 1 for family in families.values())
+
+
+def training_variance(q: Variational, approximation: Approximation) -> np.ndarray:
+    """What training plans for, from where it starts: (1,), a step's share of the log weight's variance.
+
+    It is kept among the params. Where training need not resample it is a plain zero, which a traced step can tell too.
+    """
+    # With nothing shared there is no bias to remove, and a panel teaches the LSTM enough from one path a series.
+    is_needless = not _has_shared_unknowns(q) and q.ssm.shape[1] > 1
+    if is_needless or (variance := _weight_variance(q, approximation)) is None:
+        return np.zeros(())
+    will_learn = _lstm_sees_all(q, approximation) and not np.any(q.learned.encoder["lstm_output"])
+    expected = float(variance.mean()) * _GROWTH * (_LEFT_BY_LSTM if will_learn else 1)
+    return np.array([expected / q.ssm.shape[0]] if _plan(q, np.array(expected)).rounds.any() else 0.0)
+
+
+def planned_for_training(q: Variational, variance: Any) -> Variational:
+    """q with the plan for a `training_variance`, which may be None."""
+    if not np.ndim(variance) or q.ssm.is_linear_gaussian:
+        return q
+    return replace(q, plan=_plan(q, variance * q.ssm.shape[0]))
