@@ -23,6 +23,7 @@ _ORDER = Steps(1, 1, 2)  # of the error in a step's angle
 _AXIS_SHARES = 0.15, 0.4  # at first, and once the chains have mixed slowly
 _MOST_LEAPFROGS, _MOST_THINNING = 32, 16
 _WANTED_SHARE, _LEAST_SHARE = 0.25, 0.1  # of the draws that are effective, in the worst coordinate
+_MILD_KURTOSIS = 6.0
 _WATCHED = 400  # coordinates of the paths, or two steps of each series
 _LEAST_ACCEPTANCE = 0.05
 _STRAY = 0.01  # on new data, the chance that a series stays where the last globals left it
@@ -91,6 +92,17 @@ def _mixing(watched: np.ndarray) -> Mixing:
         return Mixing(split_gelman_rubin(moving).max(), np.where(draws < 0, np.inf, draws).min())
 
 
+def _wanted_share(fit: Fit, watched: np.ndarray) -> float:
+    """An sd's Monte Carlo variance grows with the kurtosis, so a scale with a long tail needs up to twice the draws."""
+    sites = fit.data.traced.metadata.sites
+    is_scale = [sites[name].is_positive for name, shape in sorted(fit.q.global_shapes) for _ in np.ndindex(shape)]
+    logs = watched[..., np.flatnonzero(is_scale if fit.infers_globals else [])].astype(float)
+    scales = np.exp(logs - logs.max((0, 1)))
+    squares = (scales - scales.mean((0, 1))) ** 2
+    kurtosis = np.mean(squares**2, (0, 1)) / (squares.mean((0, 1)) ** 2 + 1e-300)
+    return _WANTED_SHARE * np.clip((kurtosis.max(initial=0) - 1) / (_MILD_KURTOSIS - 1), 1, 2)
+
+
 def run_chains(
     fit: Fit, approximation: Approximation, key: Array, chains: int, draws: int, keep: Callable[[Latents, Array], Any]
 ) -> tuple[Any, Mixing]:
@@ -133,7 +145,7 @@ def run_chains(
     while True:
         mixing = _mixing(found[0])
         share = mixing.effective_draws / (chains * draws) if mixing.r_hat <= largest_r_hat else 0.0
-        if share >= _WANTED_SHARE or (thinning == _MOST_THINNING and share >= _LEAST_SHARE):
+        if share >= _wanted_share(fit, found[0]) or (thinning == _MOST_THINNING and share >= _LEAST_SHARE):
             return found[1], mixing
         if thinning == _MOST_THINNING:
             raise InferenceError(

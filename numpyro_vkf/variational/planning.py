@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from numpyro_vkf.variational.family import Draw, ResamplingPlan, Variational, sa
 from numpyro_vkf.variational.resampling import ROUND, SHORTEST_BLOCK, random_round, weigh_round
 
 _MOST_PATHS, _AFFORDABLE = (64, 512), 2**15  # the limit lies between those, so that all the paths hold so many numbers
+_MOST_BUDGETS = 4  # times that many numbers
 _MOST_PILOTS, _PILOT_NUMBERS = 16, 2**15  # rounds that a plan is made from; and the numbers in one path of each, in all
 _LONGEST_BLOCK = 2048  # steps
 _BLOCK_VARIANCE = 1.0  # of a block's log weight
@@ -27,17 +28,33 @@ _GROWTH, _LEFT_BY_LSTM = 2.5, 0.12
 _WIDE = 2.0  # variance of a log rate or log scale, beyond which a few Hermite coefficients do not describe its misfit
 _UNSEEN = 3  # times that the variance and the budget count under heavy tails, where a pilot misses rare large weights
 _HOPELESS = 6.0  # nats below the best path
+_INHERITED = 0.15  # of a shortest block's variance, that may come from the blocks before it
+
+
+class _Spread(NamedTuple):
+    """Of a path's log weight."""
+
+    variance: Any  # (series,)
+    inherited: Any  # the share of a shortest block's variance that is due to the noise before it
 
 
 @jit_once
 def _pilot(q: Variational, draw: Draw, key: Array) -> Array:
-    noises, _ = random_round(q, key, ROUND, 0)
-    runs = weigh_round(q, draw, noises, SHORTEST_BLOCK, (np.arange(q.ssm.shape[0]) % SHORTEST_BLOCK == 0)[:, None])
-    return (runs - runs.max(0)).clip(-_HOPELESS).var(0, ddof=1).sum(0)
+    """(3, series): the variance of the runs' log weights; that of all but the first; and how much of it they inherit.
+
+    Each run is weighed again with its own noise, after another path's history.
+    """
+    (noises, _), (run, within) = random_round(q, key, ROUND, 0), np.divmod(np.arange(q.ssm.shape[0]), SHORTEST_BLOCK)
+    spliced = jnp.where((run % 2 == 0)[:, None, None], noises, noises[::-1])
+    runs = weigh_round(q, draw, jnp.concatenate([noises, spliced]), SHORTEST_BLOCK, (within == 0)[:, None])
+    own, again = (runs - runs[:ROUND].max(0)).clip(-_HOPELESS).reshape(2, ROUND, *runs.shape[1:])
+    again = jnp.where((np.arange(run[-1] + 1) % 2 == 0)[:, None], again, again[::-1])
+    variance, inherited = own.var(0, ddof=1), 0.5 * (own - again).var(0, ddof=1)
+    return jnp.stack([variance.sum(0), variance[1:].sum(0), inherited[1:].sum(0)])
 
 
-def _weight_variance(q: Variational, approximation: Approximation) -> Array | None:
-    """(series,): that of a path's log weight. The paths that measure it are never kept, so they bias no weight.
+def _spread(q: Variational, approximation: Approximation) -> _Spread | None:
+    """The paths that measure it are never kept, so they bias no weight.
 
     None where the proposal is exact, or where an `ObservationLSTM` is meant to answer alone.
     """
@@ -49,28 +66,35 @@ def _weight_variance(q: Variational, approximation: Approximation) -> Array | No
         key = jax.random.key(2**30 + seed)
         return _pilot(q, sample(standard_noise(q, key)), key)
 
-    if not is_concrete((q, approximation)):
-        return lax.map(pilot, jnp.arange(count)).mean(0)
-    each = list(map(pilot, range(count)))  # a loop in Python reuses what `svi.init` compiled
-    return sum(each[1:], each[0]) / count
+    if is_concrete((q, approximation)):
+        total: Any = sum(
+            fetched(pilot(seed)) for seed in range(count)
+        )  # a loop in Python reuses what `svi.init` compiled
+    else:
+        total = lax.map(pilot, jnp.arange(count)).sum(0)
+    return _Spread(total[0] / count, total[2].sum() / (total[1].sum() + 1e-12))
 
 
 def _has_shared_unknowns(q: Variational) -> bool:
     return bool(q.centre.size or q.learned.model_params)
 
 
-def _plan(q: Variational, variance: Any) -> ResamplingPlan:
-    (steps, series, size), xp = q.ssm.shape, np if is_on_host(variance) else jnp
-    variance = xp.broadcast_to(xp.asarray(variance), series)
+def _plan(q: Variational, spread: _Spread) -> ResamplingPlan:
+    (steps, series, size), xp = q.ssm.shape, np if is_on_host(spread) else jnp
+    variance = xp.broadcast_to(xp.asarray(spread.variance), series)
     caution = _UNSEEN if q.ssm.has_heavy_tails else 1
+    # A block is judged after one history and kept after another, so it must outlast the posterior's memory.
+    shortest = SHORTEST_BLOCK * xp.maximum(1, xp.asarray(spread.inherited) / _INHERITED) ** 2
     blocks = xp.round(caution * variance / _BLOCK_VARIANCE).clip(
-        math.ceil(steps / _LONGEST_BLOCK), 1 + steps // SHORTEST_BLOCK
+        math.ceil(steps / _LONGEST_BLOCK), 1 + steps // shortest
     )
     # The pull on the globals grows with the divergence of all the series, and their sds shrink as the root of the data.
     sharing = series * q.ssm.scale if _has_shared_unknowns(q) else 1
     tolerated = _TOLERATED * math.sqrt((size * _DENSE_SHARE**2 if q.ssm.is_dense else steps) / sharing)
     paths = blocks * xp.expm1((caution * variance / blocks).clip(max=10)) / tolerated
-    most = np.clip(caution * _AFFORDABLE // math.prod(q.ssm.shape), *_MOST_PATHS)
+    # What blocks cannot split up takes more paths.
+    budget = _AFFORDABLE * xp.clip(shortest / SHORTEST_BLOCK, caution, _MOST_BUDGETS)
+    most = xp.clip(budget // math.prod(q.ssm.shape), *_MOST_PATHS)
     rounds = xp.where(variance > _WORTHWHILE * tolerated, xp.ceil(paths.clip(max=most) / ROUND), 0)
     return ResamplingPlan(rounds.astype("int32"), blocks)
 
@@ -78,9 +102,9 @@ def _plan(q: Variational, variance: Any) -> ResamplingPlan:
 def planned(q: Variational, approximation: Approximation) -> Variational:
     """q with a plan for these data. It has none if no series needs one, so that nothing more is compiled."""
     with eagerly((q, approximation)):
-        if (variance := _weight_variance(q, approximation)) is None:
+        if (spread := _spread(q, approximation)) is None:
             return q
-        plan = _plan(q, variance)
+        plan = _plan(q, spread)
     return q if is_on_host(plan) and not plan.rounds.any() else replace(q, plan=plan)
 
 
@@ -93,21 +117,22 @@ def _lstm_sees_all(q: Variational, approximation: Approximation) -> bool:
 
 
 def training_variance(q: Variational, approximation: Approximation) -> np.ndarray:
-    """What training plans for, from where it starts: (1,), a step's share of the log weight's variance.
+    """What training plans for, from where it starts: a step's share of the variance, and the inherited share.
 
     It is kept among the params. Where training need not resample it is a plain zero, which a traced step can tell too.
     """
     # With nothing shared there is no bias to remove, and a panel teaches the LSTM enough from one path a series.
     is_needless = not _has_shared_unknowns(q) and q.ssm.shape[1] > 1
-    if is_needless or (variance := _weight_variance(q, approximation)) is None:
+    if is_needless or (spread := _spread(q, approximation)) is None:
         return np.zeros(())
     will_learn = _lstm_sees_all(q, approximation) and not np.any(q.learned.encoder["lstm_output"])
-    expected = float(variance.mean()) * _GROWTH * (_LEFT_BY_LSTM if will_learn else 1)
-    return np.array([expected / q.ssm.shape[0]] if _plan(q, np.array(expected)).rounds.any() else 0.0)
+    variance = float(spread.variance.mean()) * _GROWTH * (_LEFT_BY_LSTM if will_learn else 1)
+    expected = _Spread(variance, float(spread.inherited))
+    return np.array([variance / q.ssm.shape[0], expected.inherited] if _plan(q, expected).rounds.any() else 0.0)
 
 
 def planned_for_training(q: Variational, variance: Any) -> Variational:
     """q with the plan for a `training_variance`, which may be None."""
     if not np.ndim(variance) or q.ssm.is_linear_gaussian:
         return q
-    return replace(q, plan=_plan(q, variance * q.ssm.shape[0]))
+    return replace(q, plan=_plan(q, _Spread(variance[0] * q.ssm.shape[0], variance[1])))

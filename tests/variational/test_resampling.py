@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from numpyro import sample
 from scipy.special import logsumexp
 
 from benchmarks.scalar_models import CASES, Case
@@ -19,8 +20,8 @@ from tests.helpers import KEY, assert_close, draw_moments, posterior_of, unfitte
 
 @jax.jit
 def weigh(q, approximation, keys):
-    sample = sampler(q, approximation)
-    return jax.lax.map(lambda key: resampled_log_weights(q, sample(standard_noise(q, key)), key)[0], keys)
+    draw = sampler(q, approximation)
+    return jax.lax.map(lambda key: resampled_log_weights(q, draw(standard_noise(q, key)), key)[0], keys)
 
 
 def log_weights(q, approximation, count, rounds=None, blocks=None):
@@ -47,6 +48,16 @@ def test_blocks_keep_the_bound_tight_on_long_series():
         np.mean(evidence - log_weights(q, approximation, 100, *plan)) for plan in [(0, 1), (q.plan.rounds, 1), ()]
     )
     assert 0 < in_blocks < 0.15 * alone and whole > 0.4 * alone
+
+
+def test_blocks_are_no_shorter_than_the_posteriors_memory():
+    def model(y):  # the data pin down only a curved function of the two walks
+        rate, logit = (sample(name, dist.GaussianRandomWalk(0.12, len(y))) for name in ("rate", "logit"))
+        sample("y", dist.Poisson(40 * jax.nn.sigmoid(logit) * jnp.exp(rate)), obs=y)
+
+    q, approximation = posterior_of(*unfitted(model), np.random.default_rng(0).poisson(20, 100)).proposal
+    own, short = (log_weights(q, approximation, 100, *plan).mean() for plan in [(), (q.plan.rounds, 4)])
+    assert q.plan.blocks == 1 and own > short + 0.5
 
 
 def test_a_break_of_uncertain_date_gets_its_marginals():
