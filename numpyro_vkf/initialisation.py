@@ -28,7 +28,7 @@ from numpyro_vkf.variational.family import Learned
 from numpyro_vkf.variational.flow import GlobalPosterior, trainable
 from numpyro_vkf.variational.likelihood import observed_potentials
 from numpyro_vkf.variational.params import ParamNames, Params, support_marks, variational
-from numpyro_vkf.variational.planning import training_variance
+from numpyro_vkf.variational.planning import plan_training
 from numpyro_vkf.variational.whitening import Weight, constant, scaled
 
 _LONG_STEP = 3.0  # of the LSTM's last layer, where training resamples: such a misfit calls for a large correction
@@ -95,11 +95,12 @@ def initialise(data: DataSet, given: Params, names: ParamNames, cache: Cache[App
     weights = {own_names[own]: weight for own, weight in fresh.items()}
     weights |= {names.support(site): constant(marks) for site, marks in support_marks(data).items()}
     q = replace(q, learned=q.learned._replace(encoder={own: weight.value for own, weight in fresh.items()}))
-    weights[names.variance] = constant(training_variance(q, approximation))
-    if resamples := bool(weights[names.variance].value.ndim):
+    record, distance = plan_training(q, approximation)
+    weights[names.variance] = constant(record)
+    if record.ndim:
         name = own_names["lstm_output"]
         weights[name] = scaled(weights[name].value, _LONG_STEP)
     if globals_ is not None:
-        weights |= {names.flow[field]: x for field, x in trainable(globals_, data.ssm.scale, resamples).items()}
+        weights |= {names.flow[field]: x for field, x in trainable(globals_, data.ssm.scale, distance).items()}
     weights[names.data_hash] = constant(data_hash(data.traced))
     return Initial(weights, model_params, approximation)

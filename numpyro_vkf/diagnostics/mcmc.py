@@ -92,15 +92,15 @@ def _mixing(watched: np.ndarray) -> Mixing:
         return Mixing(split_gelman_rubin(moving).max(), np.where(draws < 0, np.inf, draws).min())
 
 
-def _wanted_share(fit: Fit, watched: np.ndarray) -> float:
-    """An sd's Monte Carlo variance grows with the kurtosis, so a scale with a long tail needs up to twice the draws."""
+def _has_long_tail(fit: Fit, watched: np.ndarray) -> bool:
+    """Whether the sd of a global scale rests on a few far draws. Ranks cannot show how well those have mixed."""
     sites = fit.data.traced.metadata.sites
     is_scale = [sites[name].is_positive for name, shape in sorted(fit.q.global_shapes) for _ in np.ndindex(shape)]
     logs = watched[..., np.flatnonzero(is_scale if fit.infers_globals else [])].astype(float)
     scales = np.exp(logs - logs.max((0, 1)))
     squares = (scales - scales.mean((0, 1))) ** 2
     kurtosis = np.mean(squares**2, (0, 1)) / (squares.mean((0, 1)) ** 2 + 1e-300)
-    return _WANTED_SHARE * np.clip((kurtosis.max(initial=0) - 1) / (_MILD_KURTOSIS - 1), 1, 2)
+    return bool((kurtosis > _MILD_KURTOSIS).any())
 
 
 def run_chains(
@@ -141,11 +141,13 @@ def run_chains(
         return jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, :draws], *batches)
 
     largest_r_hat = 1 + max(0.01, 10 / draws)  # short chains cannot show more
-    found, thinning = sample(), 1
+    found, thinning, had_mixed = sample(), 1, False
     while True:
         mixing = _mixing(found[0])
         share = mixing.effective_draws / (chains * draws) if mixing.r_hat <= largest_r_hat else 0.0
-        if share >= _wanted_share(fit, found[0]) or (thinning == _MOST_THINNING and share >= _LEAST_SHARE):
+        has_mixed = share >= _WANTED_SHARE
+        is_enough = has_mixed and (had_mixed or not _has_long_tail(fit, found[0]))
+        if is_enough or (thinning == _MOST_THINNING and share >= _LEAST_SHARE):
             return found[1], mixing
         if thinning == _MOST_THINNING:
             raise InferenceError(
@@ -154,4 +156,4 @@ def run_chains(
             )
         tuning = tuning._replace(axis_share=_AXIS_SHARES[1])
         found = jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, 1::2], found, sample())
-        thinning, tuning = 2 * thinning, tuning._replace(sweeps=2 * tuning.sweeps)
+        thinning, tuning, had_mixed = 2 * thinning, tuning._replace(sweeps=2 * tuning.sweeps), has_mixed

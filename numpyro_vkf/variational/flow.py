@@ -14,6 +14,7 @@ from numpyro_vkf.variational.misfit import yeo_johnson
 from numpyro_vkf.variational.whitening import Weight, constant, scaled, whitened, whitened_cholesky
 
 _STEP, _COUPLING_STEP, _NOISY_STEP = 0.5, 0.7, 0.3
+_FARTHEST = 2.0  # sds
 _FEW = 30  # globals
 _MOST_STRETCH = 3.0  # in logs
 _MEAN_HYPOT = 1.3545  # E √(1 + ε²)
@@ -126,21 +127,21 @@ def _log_density_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _log_density(*primals), jnp.sum(score * tangents[2])
 
 
-def trainable(q: GlobalPosterior, scale: float, is_noisy: bool) -> dict[str, Weight]:
+def trainable(q: GlobalPosterior, scale: float, distance: float) -> dict[str, Weight]:
     """Weights that start at `q`, and step in its own standard deviations.
 
     With minibatches, each of whose series stands for `scale`, the start is one batch's. Its centre is then off by
     √scale sds, and needs longer steps. Its shape is about right, and shorter steps keep the noise out of it.
-    They do the same where the gradient `is_noisy` because the path is far from Gaussian.
+    The same holds where a path that is far from Gaussian has pulled the start off, by about `distance` sds.
     """
     # Each coordinate's jitter costs the same, so where the start has many of them right, they take shorter steps.
     care = 1.0 if q.funnel is None else min(1.0, (_FEW / len(q.loc)) ** 0.5)
-    steady = _NOISY_STEP if is_noisy else 1.0
+    steady, reach = _NOISY_STEP if distance else 1.0, np.clip(distance, 1, _FARTHEST)
     loc, scale_tril, tails, coupling = (np.asarray(x, float) for x in q[:4])
     # Reshaping one coordinate of a narrow ridge leaves the ridge, so tails step by its width.
     width = 1 / (np.linalg.norm(np.linalg.inv(scale_tril), axis=0) * np.linalg.norm(scale_tril, axis=1))
     return {
-        "loc": whitened(loc, care * _STEP * scale**0.5 * np.asarray(q.chol, float)),
+        "loc": whitened(loc, care * reach * _STEP * scale**0.5 * np.asarray(q.chol, float)),
         "scale_tril": whitened_cholesky(scale_tril, care * steady * scale**-0.5),
         "tails": whitened(tails, care * _STEP * scale**-0.5 * np.diag(width), np.eye(2)),
         # The jitter of a row adds up.

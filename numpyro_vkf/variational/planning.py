@@ -27,6 +27,7 @@ _WORTHWHILE = 8.0  # times that variance, below which one path will do
 _GROWTH, _LEFT_BY_LSTM = 2.5, 0.12
 _WIDE = 2.0  # variance of a log rate or log scale, beyond which a few Hermite coefficients do not describe its misfit
 _UNSEEN = 3  # times that the variance and the budget count under heavy tails, where a pilot misses rare large weights
+_PULL = 3.0  # on the globals, in sds, for each unit of variance over the root of the length
 _HOPELESS = 6.0  # nats below the best path
 _INHERITED = 0.15  # of a shortest block's variance, that may come from the blocks before it
 
@@ -36,6 +37,13 @@ class _Spread(NamedTuple):
 
     variance: Any  # (series,)
     inherited: Any  # the share of a shortest block's variance that is due to the noise before it
+
+
+class TrainingPlan(NamedTuple):
+    """How a training step resamples. Where it need not, `record` is a plain zero, which a traced step can tell too."""
+
+    record: np.ndarray = np.zeros(())  # kept among the params: a step's share of the variance, and the inherited share
+    distance: float = 0.0  # about how many sds the Gaussian's misfit has pulled the start of the globals
 
 
 @jit_once
@@ -116,23 +124,23 @@ def _lstm_sees_all(q: Variational, approximation: Approximation) -> bool:
     return not (q.ssm.is_curved or is_wide) and all(len(family.is_residual) == 1 for family in families.values())
 
 
-def training_variance(q: Variational, approximation: Approximation) -> np.ndarray:
-    """What training plans for, from where it starts: a step's share of the variance, and the inherited share.
-
-    It is kept among the params. Where training need not resample it is a plain zero, which a traced step can tell too.
-    """
+def plan_training(q: Variational, approximation: Approximation) -> TrainingPlan:
+    """From where training starts."""
     # With nothing shared there is no bias to remove, and a panel teaches the LSTM enough from one path a series.
     is_needless = not _has_shared_unknowns(q) and q.ssm.shape[1] > 1
     if is_needless or (spread := _spread(q, approximation)) is None:
-        return np.zeros(())
+        return TrainingPlan()
+    (steps, series, _), variance = q.ssm.shape, float(spread.variance.mean())
     will_learn = _lstm_sees_all(q, approximation) and not np.any(q.learned.encoder["lstm_output"])
-    variance = float(spread.variance.mean()) * _GROWTH * (_LEFT_BY_LSTM if will_learn else 1)
-    expected = _Spread(variance, float(spread.inherited))
-    return np.array([variance / q.ssm.shape[0], expected.inherited] if _plan(q, expected).rounds.any() else 0.0)
+    expected = _Spread(variance * _GROWTH * (_LEFT_BY_LSTM if will_learn else 1), float(spread.inherited))
+    if not _plan(q, expected).rounds.any():
+        return TrainingPlan()
+    record = np.array([expected.variance / steps, expected.inherited])
+    return TrainingPlan(record, _PULL * variance * math.sqrt(series / steps))
 
 
-def planned_for_training(q: Variational, variance: Any) -> Variational:
-    """q with the plan for a `training_variance`, which may be None."""
-    if not np.ndim(variance) or q.ssm.is_linear_gaussian:
+def planned_for_training(q: Variational, record: Any) -> Variational:
+    """q with the plan for a `TrainingPlan.record`, which may be None."""
+    if not np.ndim(record) or q.ssm.is_linear_gaussian:
         return q
-    return replace(q, plan=_plan(q, _Spread(variance[0] * q.ssm.shape[0], variance[1])))
+    return replace(q, plan=_plan(q, _Spread(record[0] * q.ssm.shape[0], record[1])))
