@@ -16,6 +16,7 @@ from numpyro_vkf.diagnostics.importance import Latents
 from numpyro_vkf.diagnostics.labels import find_labels
 from numpyro_vkf.diagnostics.mcmc import run_chains
 from numpyro_vkf.diagnostics.report import Report
+from numpyro_vkf.diagnostics.tails import has_long_tail
 from numpyro_vkf.diagnostics.trees import Groups, build_tree, describer
 from numpyro_vkf.diagnostics.weights import weigh
 from numpyro_vkf.errors import InferenceError
@@ -119,9 +120,9 @@ def fit(
     """Train a guide until its loss has converged, check it, and return draws that are close to exact, or raise.
 
     Training is NumPyro's `SVI` with `Trace_ELBO` and Adam, at a rate that decays. The guide's own draws are returned
-    only if their importance weights are nearly even. Otherwise the draws come from MCMC, as `refine` makes them, and
-    the globals in `params` are moved onto those. An `InferenceError` says if a search finds a mode that the guide
-    misses, or if the chains do not mix.
+    only if their importance weights are nearly even, and no scale has a long tail. Otherwise the draws come from MCMC,
+    as `refine` makes them, and the globals in `params` are moved onto those. An `InferenceError` says if a search
+    finds a mode that the guide misses, or if the chains do not mix.
 
     Args:
         model: A NumPyro model, or an `AutoVKF` for one if you want to set its options.
@@ -161,14 +162,14 @@ def fit(
         report, is_tight, about_the_model = judge(found := fit_of(params), check_key, _CHECKED_DRAWS)
         if not (report.search_converged and report.starts_agreed and report.series is not None):
             raise InferenceError(report.problems[0])
-        if is_tight:
+        if is_tight := is_tight and not has_long_tail(found):
             status.show("drawing")
             groups = jax.tree.map(lambda x: x[None], weigh(found, draw_key, num_draws, describer(found))[1])
             attrs: dict[str, Any] = {"draws": "independent, from the guide, whose weights are nearly even"}
         else:
             status.show("refining the draws by MCMC")
             groups, vectors, attrs = _refined(found, draw_key, num_draws)
-            attrs["draws"] = f"MCMC in {_CHAINS} chains, as the guide's own were not close enough"
+            attrs["draws"] = f"MCMC in {_CHAINS} chains, as the guide's own could not be vouched for"
             mixed = (
                 f"R-hat {attrs['largest_r_hat']:.3f}, {attrs['fewest_effective_draws']:.0f} effective draws at worst"
             )

@@ -63,6 +63,19 @@ def test_a_poor_guide_is_refined_and_its_globals_are_corrected(monkeypatch):
         fit(counts, KEY, model_args=(COUNTS,), num_draws=4000)
 
 
+def test_a_scale_with_a_long_tail_is_left_to_mcmc():
+    def model(y):
+        sample("y", dist.Normal(0.0, sample("noise", dist.LogNormal(0.0, 1.0))), obs=y)
+
+    y, grid = np.array([0.5, -1.0, 0.2, 1.3, -0.4, 0.8]), np.linspace(-3, 5, 2000)
+    weights = softmax(norm.logpdf(y[:, None], 0, np.exp(grid)).sum(0) + norm.logpdf(grid))
+    mean = weights @ np.exp(grid)
+    result = fit(model, KEY, model_args=(y,), num_draws=8000, progress_bar=False)
+    exact = Moments(mean, np.sqrt(weights @ (np.exp(grid) - mean) ** 2))
+    assert result.method == "MCMC"
+    assert_close(moments(result.draws["noise"]), exact, mean=0.05, sd=0.06)
+
+
 def test_a_model_with_no_chain_that_misfits_gets_its_posterior_and_a_warning_in_the_verdict():
     def model(y):
         sample("y", dist.Normal(sample("mean", dist.Normal(0.0, 10.0)), 0.1), obs=y)

@@ -14,6 +14,7 @@ from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.diagnostics.fit import Fit
 from numpyro_vkf.diagnostics.importance import BATCH, Latents
 from numpyro_vkf.diagnostics.metropolis import QUARTER_TURN, Steps, Tuning, advance, first_states
+from numpyro_vkf.diagnostics.tails import has_long_tail
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.runtime.progress import with_progress
 
@@ -23,7 +24,6 @@ _ORDER = Steps(1, 1, 2)  # of the error in a step's angle
 _AXIS_SHARES = 0.15, 0.4  # at first, and once the chains have mixed slowly
 _MOST_LEAPFROGS, _MOST_THINNING = 32, 16
 _WANTED_SHARE, _LEAST_SHARE = 0.25, 0.1  # of the draws that are effective, in the worst coordinate
-_MILD_KURTOSIS = 6.0
 _WATCHED = 400  # coordinates of the paths, or two steps of each series
 _LEAST_ACCEPTANCE = 0.05
 _STRAY = 0.01  # on new data, the chance that a series stays where the last globals left it
@@ -92,17 +92,6 @@ def _mixing(watched: np.ndarray) -> Mixing:
         return Mixing(split_gelman_rubin(moving).max(), np.where(draws < 0, np.inf, draws).min())
 
 
-def _has_long_tail(fit: Fit, watched: np.ndarray) -> bool:
-    """Whether the sd of a global scale rests on a few far draws. Ranks cannot show how well those have mixed."""
-    sites = fit.data.traced.metadata.sites
-    is_scale = [sites[name].is_positive for name, shape in sorted(fit.q.global_shapes) for _ in np.ndindex(shape)]
-    logs = watched[..., np.flatnonzero(is_scale if fit.infers_globals else [])].astype(float)
-    scales = np.exp(logs - logs.max((0, 1)))
-    squares = (scales - scales.mean((0, 1))) ** 2
-    kurtosis = np.mean(squares**2, (0, 1)) / (squares.mean((0, 1)) ** 2 + 1e-300)
-    return bool((kurtosis > _MILD_KURTOSIS).any())
-
-
 def run_chains(
     fit: Fit, approximation: Approximation, key: Array, chains: int, draws: int, keep: Callable[[Latents, Array], Any]
 ) -> tuple[Any, Mixing]:
@@ -146,7 +135,7 @@ def run_chains(
         mixing = _mixing(found[0])
         share = mixing.effective_draws / (chains * draws) if mixing.r_hat <= largest_r_hat else 0.0
         has_mixed = share >= _WANTED_SHARE
-        is_enough = has_mixed and (had_mixed or not _has_long_tail(fit, found[0]))
+        is_enough = has_mixed and (had_mixed or not has_long_tail(fit))  # ranks cannot show how well that has mixed
         if is_enough or (thinning == _MOST_THINNING and share >= _LEAST_SHARE):
             return found[1], mixing
         if thinning == _MOST_THINNING:
