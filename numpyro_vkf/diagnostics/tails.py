@@ -21,9 +21,9 @@ def has_long_tail(fit: Fit) -> bool:
     """By the kurtosis of the guide's own draws of each positive global."""
     sites = fit.data.traced.metadata.sites
     is_scale = [sites[name].is_positive for name, shape in sorted(fit.q.global_shapes) for _ in np.ndindex(shape)]
-    if not (fit.infers_globals and any(is_scale)):
+    if (flow := fit.q.learned.globals_) is None or fit.keeps_globals or not any(is_scale):
         return False
-    logs = np.asarray(_deviations(fit.q.learned.globals_), float)[:, np.flatnonzero(is_scale)]
+    logs = np.asarray(_deviations(flow), np.float64)[:, np.flatnonzero(is_scale)]
     scales = np.exp(logs - logs.max(0))
     squares = (scales - scales.mean(0)) ** 2
     return bool(np.any(np.mean(squares**2, 0) > _MILD_KURTOSIS * squares.mean(0) ** 2))

@@ -39,7 +39,7 @@ class NoiseShape(NamedTuple):
         """The reshaped noise and its log slope.
 
         Resampled noise follows the posterior whatever the coefficients are, so the ELBO would teach them little. There
-        they get the gradient of its likelihood instead, as in reweighted wake-sleep (Bornschein and Bengio, 2015).
+        they get the gradient of its likelihood instead, as in reweighted wake-sleep.
         """
         if self.is_resampled is None:
             return self._apply(noise, lean)

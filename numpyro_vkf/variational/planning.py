@@ -62,7 +62,7 @@ def _pilot(q: Variational, draw: Draw, key: Array) -> Array:
 
 
 def _spread(q: Variational, approximation: Approximation) -> _Spread | None:
-    """The paths that measure it are never kept, so they bias no weight.
+    """From pilot paths. They are never kept, so they bias no weight.
 
     None where the proposal is exact, or where an `ObservationLSTM` is meant to answer alone.
     """
@@ -74,10 +74,8 @@ def _spread(q: Variational, approximation: Approximation) -> _Spread | None:
         key = jax.random.key(2**30 + seed)
         return _pilot(q, sample(standard_noise(q, key)), key)
 
-    if is_concrete((q, approximation)):
-        total: Any = sum(
-            fetched(pilot(seed)) for seed in range(count)
-        )  # a loop in Python reuses what `svi.init` compiled
+    if is_concrete((q, approximation)):  # a loop in Python reuses what `svi.init` compiled
+        total: Any = sum(fetched(pilot(seed)) for seed in range(count))
     else:
         total = lax.map(pilot, jnp.arange(count)).sum(0)
     return _Spread(total[0] / count, total[2].sum() / (total[1].sum() + 1e-12))

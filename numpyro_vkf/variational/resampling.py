@@ -66,7 +66,7 @@ def random_round(q: Variational, key: Array, paths: int, extra: int) -> tuple[Ar
 
 
 def _defensive(q: Variational, normals: Array) -> tuple[Array, Array]:
-    """Noise with longer tails, and for each segment the log of the normal density over its own (Hesterberg, 1995).
+    """Noise with longer tails, and for each segment the log of the normal density over its own.
 
     Under heavy tails a break or an outlier may belong at another step than the Gaussian's. Only a far draw finds that.
     """
