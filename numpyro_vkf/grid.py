@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_vkf.solvers.linalg import matmul, semidefinite_cholesky, total, triangularise
+from numpyro_vkf.runtime.eager import is_on_host
+from numpyro_vkf.solvers.linalg import WIDE, matmul, select, semidefinite_cholesky, total, triangularise
+
+_MOST_SLOTS = 8  # for each element of ragged data
 
 
 class Axes(NamedTuple):
@@ -85,9 +88,7 @@ class Block:
 
     def rows(self, rows: Array) -> Array:
         """At most d rows per cell with the same RᵀR as its elements' rows: (*shape, k, d) -> (steps, series, r, d)."""
-        size = rows.shape[-1]
-        rows = self.pack(rows).reshape(*self.packed_shape[:2], -1, size)
-        return self.pad(triangularise(rows) if rows.shape[-2] > size else rows)
+        return self.pad(_no_more_than_square(self.pack(rows).reshape(*self.packed_shape[:2], -1, rows.shape[-1])))
 
 
 @jax.tree_util.register_dataclass
@@ -97,6 +98,28 @@ class Scatter:
 
     cell: Array  # step * series + series index
     grid: tuple[int, int] = field(metadata={"static": True})
+    members: Array | None = None  # (steps, series, most): each cell's elements by their flat index, and then -1
+    slot: Array | None = None  # each element's flat index in `members`
+
+    @staticmethod
+    def of(cell: Any, grid: tuple[int, int], size: int) -> "Scatter":
+        """For pairs of this `size`. Where they are wide, the elements are grouped by cell, unless that wastes room."""
+        plain = Scatter(jax.device_put(cell), grid)
+        if size <= WIDE or not is_on_host(cell):
+            return plain
+        flat = np.ravel(cell)
+        order, counts = np.argsort(flat, kind="stable"), np.bincount(flat, minlength=math.prod(grid))
+        if counts.size * counts.max() > _MOST_SLOTS * flat.size:
+            return plain
+        slot, members = np.empty_like(order), np.full((*grid, counts.max()), -1)
+        slot[order] = flat[order] * counts.max() + np.arange(flat.size) - (counts.cumsum() - counts)[flat[order]]
+        members.flat[slot] = np.arange(flat.size)
+        return Scatter(plain.cell, grid, *jax.device_put((members, slot.reshape(np.shape(cell)))))
+
+    def _stacked(self, matrices: Array, members: Array) -> Array:
+        """(*shape, k, d) -> (steps, series, most k, d), with zeros where a cell has fewer."""
+        each = matrices.reshape(-1, *matrices.shape[-2:])[members]
+        return select(members >= 0, each, 0.0).reshape(*self.grid, -1, matrices.shape[-1])
 
     @property
     def has_later_steps(self) -> bool:
@@ -106,14 +129,23 @@ class Scatter:
         return cells.reshape(-1, *cells.shape[2:])[self.cell]
 
     def product(self, matrices: Array, cells: Array) -> Array:
-        return matmul(matrices, self.gather(cells))
+        if self.members is None:
+            return matmul(matrices, self.gather(cells))
+        stacked = matmul(self._stacked(matrices, self.members), cells)
+        return stacked.reshape(-1, matrices.shape[-2], cells.shape[-1])[self.slot]
 
     def total(self, x: Array) -> Array:
         trailing = x.shape[self.cell.ndim :]
         return jnp.zeros((math.prod(self.grid), *trailing), x.dtype).at[self.cell].add(x).reshape(self.grid + trailing)
 
     def rows(self, rows: Array) -> Array:
-        return semidefinite_cholesky(self.total(matmul(rows.mT, rows)))
+        if self.members is None:
+            return semidefinite_cholesky(self.total(matmul(rows.mT, rows)))
+        return _no_more_than_square(self._stacked(rows, self.members))
+
+
+def _no_more_than_square(rows: Array) -> Array:
+    return triangularise(rows) if rows.shape[-2] > rows.shape[-1] else rows
 
 
 def element_times(placement: Block | Scatter) -> Array:

@@ -1,6 +1,7 @@
 """`AutoVKF`: NumPyro's contract for a guide. Its methods are thin wrappers around a `Posterior`."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,7 @@ from numpyro_vkf.trained import Caches, Trained
 from numpyro_vkf.variational.encoders.base import Encoder
 from numpyro_vkf.variational.encoders.correction import CorrectionLSTM
 from numpyro_vkf.variational.encoders.observation import ObservationLSTM
-from numpyro_vkf.variational.family import Variational, sampler, standard_noise
+from numpyro_vkf.variational.family import Stored, Variational, sampler, standard_noise
 from numpyro_vkf.variational.params import ParamNames, Params
 from numpyro_vkf.variational.planning import planned_for_training
 from numpyro_vkf.variational.resampling import resampled_sites
@@ -109,16 +110,18 @@ class AutoVKF(AutoGuide):
                 f"RenyiELBO weighs each member of plate '{plates[0]}' apart, and the guide has one density for them "
                 "all. Use `Trace_ELBO`."
             )
-        trained = self._with(self._declare_params(trained, data, predicting))
+        params, prototype = self._declare_params(trained, data, predicting)
+        trained = self._with(params).answering(data.traced) if predicting else self._with(params)
         posterior, key = trained.posterior(data), numpyro.prng_key()
         if predicting:
             self._verify(trained, data.traced, verification.DRAWS)
             q, approximation = posterior.proposal
         else:
-            q = planned_for_training(posterior.q, trained.params.get(trained.names.variance))
-            approximation = self._approximation(posterior)
+            approximation, stored = self._approximation(posterior, prototype)
+            q = planned_for_training(replace(posterior.q, stored=stored), params.get(trained.names.variance))
         # Compiled in parts, so that `svi.init` can reuse the Newton iterations that the search compiled.
-        values, log_density = resampled_sites(q, sampler(q, approximation)(standard_noise(q, key)), key)
+        draw = sampler(q, approximation)(standard_noise(q.bare, key))
+        values, log_density = resampled_sites(replace(q, stored=Stored()), draw, key)
         add_log_density(f"{self.prefix}_log_density", log_density)
         sites = {}
         for name in data.parsed.roles:
@@ -146,46 +149,49 @@ class AutoVKF(AutoGuide):
         indices = {plate.name: _indices(plate) for plate in plates if plate.subsample_size != plate.size}
         return Batch(indices, lambda *plate: _indices(numpyro.plate(*plate)))
 
-    def _declare_params(self, trained: Trained, data: DataSet, predicting: bool) -> Params:
-        """Declare every param. Those that a handler does not supply get their initial values."""
+    def _declare_params(self, trained: Trained, data: DataSet, predicting: bool) -> tuple[Params, Prototype | None]:
+        """Declare every param. Those that a handler does not supply get their initial values.
+
+        Also returns the prototype that training goes on from.
+        """
         names = trained.names
         given = {name: numpyro.param(name) for name in names.required(data.parsed)}
         if predicting:
-            return {**trained.params, **given}
+            return {**trained.params, **given}, None
         is_missing = [value is None for name, value in given.items() if name not in names.optional]
         if not data.traced.is_concrete and any(is_missing):
             raise ModelError("AutoVKF fits its starting point to real data. Call `svi.init` outside `jax.jit`.")
         if not is_concrete((given, data.ssm)):
             for name in [names.data_hash, *filter(given.__contains__, names.optional)]:
                 numpyro.param(name, 0.0)  # params that hold none must not leave a site without a value
-            return given
+            return given, self.prototype
         with eagerly(given):
             initial = initialise(data, given, names, self._caches.approximations)
-        prototype = Prototype.of(data, list(given), initial.approximation)
+        prototype = Prototype.of(data, list(given), initial.approximation, initial.stored)
         is_fresh = all(x is None for x in given.values())
         on_init = {names.data_hash: partial(self._keep, prototype, data.traced.program.has_products, is_fresh)}
         options = {name: {"constraint": w.constraint(on_init.get(name))} for name, w in initial.weights.items()}
         options |= {name: dict(data.traced.metadata.sites[name].options) for name in initial.model_params}
         values = {name: weight.value for name, weight in initial.weights.items()} | initial.model_params
-        return {name: numpyro.param(name, value, **options[name]) for name, value in values.items()}
+        return {name: numpyro.param(name, value, **options[name]) for name, value in values.items()}, prototype
 
     def _keep(self, prototype: Prototype, has_products: bool, is_fresh: bool) -> None:
         self.prototype, self.loaded = prototype, {} if is_fresh else self.loaded
         if has_products:
             keep_products_precise()
 
-    def _approximation(self, posterior: Posterior) -> Approximation:
-        """One for globals near those that will be drawn."""
-        target, prototype = posterior.q.at_centre(), self.prototype
-        if is_concrete((target, posterior.q.learned.globals_)):
-            return posterior.approximation()
+    def _approximation(self, posterior: Posterior, prototype: Prototype | None) -> tuple[Approximation, Stored]:
+        """One for globals near those that will be drawn, and what the draws need not refit."""
         # In training the ELBO is valid wherever a search ends, and one search for each data set is enough.
+        is_training = prototype is not None and prototype.has_data_of(self.parser, posterior.data.traced)
+        if prototype is not None and is_training is True:
+            return prototype.approximation, prototype.stored
+        if is_concrete((target := posterior.q.at_centre(), posterior.q.learned.globals_)):
+            return posterior.approximation(), Stored()
         target = lax.stop_gradient(target)
-        if prototype is None or (is_training := prototype.has_data_of(self.parser, posterior.data.traced)) is False:
-            return approximate(target)[0]
-        if is_training is True:
-            return prototype.approximation
-        return lax.cond(is_training, lambda: prototype.approximation, lambda: approximate(target)[0])
+        if prototype is None or is_training is False:
+            return approximate(target)[0], Stored()
+        return lax.cond(is_training, lambda: prototype.approximation, lambda: approximate(target)[0]), Stored()
 
     def _verify(self, trained: Trained, traced: TracedModel, job: int) -> None:
         if self.verify:
@@ -211,6 +217,7 @@ class AutoVKF(AutoGuide):
             return trained.posterior(trained.parse(traced), first).sample(rng_key, count)
 
         self._verify(trained, traced := trained.trace(Arguments.of(args, kwargs)), count)
+        trained = trained.answering(traced)
         draws = trained.by_chunk(job, traced, rng_key)
         return _shaped(draws, sample_shape)
 
@@ -230,6 +237,7 @@ class AutoVKF(AutoGuide):
             return trained.posterior(trained.parse(traced), first).quantiles(quantiles)
 
         self._verify(trained, traced := trained.trace(Arguments.of(args, kwargs)), SUMMARY_DRAWS)
+        trained = trained.answering(traced)
         return trained.by_chunk(job, traced, quantiles)
 
     def median(self, params: Params, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
@@ -307,7 +315,7 @@ class AutoVKF(AutoGuide):
             def keep(draws: dict[str, Array]) -> dict[str, Array]:
                 return {name: jax.tree.map(lambda x, i=index: x[:, *i], draws[name]) for name, index in later.items()}
 
-            return trained.posterior(history, first).sample(rng_key, count, keep)
+            return replace(trained, is_new_data=True).posterior(history, first).sample(rng_key, count, keep)
 
         arguments = trained.with_history(arguments, num_observed)
         draws = trained.by_chunk(job, trained.trace(arguments), rng_key)

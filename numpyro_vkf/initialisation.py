@@ -24,20 +24,23 @@ from numpyro_vkf.outputs import Globals
 from numpyro_vkf.posterior import Posterior
 from numpyro_vkf.runtime.cache import Cache
 from numpyro_vkf.variational.encoders.base import Scales
-from numpyro_vkf.variational.family import Learned
+from numpyro_vkf.variational.family import Learned, Stored
 from numpyro_vkf.variational.flow import GlobalPosterior, trainable
 from numpyro_vkf.variational.likelihood import observed_potentials
 from numpyro_vkf.variational.params import ParamNames, Params, support_marks, variational
 from numpyro_vkf.variational.planning import plan_training
+from numpyro_vkf.variational.storing import with_stored
 from numpyro_vkf.variational.whitening import Weight, constant, scaled
 
 _LONG_STEP = 3.0  # of the LSTM's last layer, where training resamples: such a misfit calls for a large correction
+_DRIFT = 1.5  # how much wider than the start's the globals' draws may be in training
 
 
 class Initial(NamedTuple):
     weights: dict[str, Weight]  # the guide's own params, by name
     model_params: dict[str, Any]
     approximation: Approximation  # at the initial globals
+    stored: Stored  # what training steps need not refit
 
 
 @contextmanager
@@ -95,6 +98,8 @@ def initialise(data: DataSet, given: Params, names: ParamNames, cache: Cache[App
     weights = {own_names[own]: weight for own, weight in fresh.items()}
     weights |= {names.support(site): constant(marks) for site, marks in support_marks(data).items()}
     q = replace(q, learned=q.learned._replace(encoder={own: weight.value for own, weight in fresh.items()}))
+    if not model_params:  # nothing says how far training will move those
+        q = with_stored(q, approximation, is_new_data=False, reach=_DRIFT)
     record, distance = plan_training(q, approximation)
     weights[names.variance] = constant(record)
     if record.ndim:
@@ -103,4 +108,4 @@ def initialise(data: DataSet, given: Params, names: ParamNames, cache: Cache[App
     if globals_ is not None:
         weights |= {names.flow[field]: x for field, x in trainable(globals_, data.ssm.scale, distance).items()}
     weights[names.data_hash] = constant(data_hash(data.traced))
-    return Initial(weights, model_params, approximation)
+    return Initial(weights, model_params, approximation, q.stored if distance < _DRIFT - 1 else Stored())

@@ -23,9 +23,10 @@ from numpyro_vkf.online.splitting import can_split
 from numpyro_vkf.online.validation import validate_filter
 from numpyro_vkf.runtime.cache import Cache
 from numpyro_vkf.runtime.eager import eagerly, is_concrete, require
-from numpyro_vkf.variational.family import Variational, global_directions
+from numpyro_vkf.variational.family import ResamplingPlan, Stored, Variational, global_directions, with_noise_shape
 from numpyro_vkf.variational.planning import planned
 from numpyro_vkf.variational.sampling import Sites, finite_draws
+from numpyro_vkf.variational.storing import with_stored
 
 SUMMARY_DRAWS, _FEWEST_SUMMARY_DRAWS, _SUMMARY_NUMBERS = 4000, 200, 2**28
 
@@ -36,19 +37,24 @@ class Posterior:
 
     data: DataSet
     q: Variational
-    cache: Cache[Approximation]
+    cache: Cache[Any]
+    is_new_data: bool = False  # so that the paths' errors, however many series there are, cannot bias the globals
 
     def of_chunk(self, first_series: int) -> "Posterior":
         """For data that are part of a panel, and begin at this series of it."""
         return replace(self, q=replace(self.q, first_series=first_series))
 
+    def _key(self, depends_on: Any) -> tuple | None:
+        """For the cache: of the data, and of these arrays."""
+        if not (self.data.key and is_concrete(depends_on)):
+            return None
+        return self.data.key, *(np.asarray(x).tobytes() for x in jax.tree.leaves(depends_on))
+
     def approximation(self) -> Approximation:
         """The Gaussian approximation at the globals' median. Raises if it cannot be trusted."""
-        target, key = self.q.at_centre(), None
+        target = self.q.at_centre()
         # Only the search for jumps looks at the globals' uncertainty.
         flow = self.q.learned.globals_ if target.ssm.thresholded else None
-        if self.data.key and is_concrete(depends_on := (target.globals_, flow)):
-            key = self.data.key, *(np.asarray(x).tobytes() for x in jax.tree.leaves(depends_on))
 
         def search() -> Approximation:
             with eagerly(target):
@@ -58,13 +64,21 @@ class Posterior:
                 validate_smoother(target, smoother_info(target, approximation, disagreement, lines))
             return approximation
 
-        return self.cache.get(key, search)
+        return self.cache.get(self._key((target.globals_, flow)), search)
 
     @cached_property
     def proposal(self) -> tuple[Variational, Approximation]:
-        """What draws are made from: q with its plan for resampling, and the `approximation`."""
+        """What draws are made from: q with any stored Gaussian and its plan for resampling, and the `approximation`."""
         approximation = self.approximation()
-        return planned(self.q, approximation), approximation
+
+        def prepare() -> tuple[ResamplingPlan | None, Stored]:
+            with eagerly((self.q, approximation)):
+                q = with_noise_shape(with_stored(self.q, approximation, is_new_data=self.is_new_data))
+            return planned(q, approximation, self.is_new_data).plan, q.stored
+
+        key = self._key((self.q.learned, self.q.first_series, self.is_new_data))
+        plan, stored = self.cache.get(key and (*key, "proposal"), prepare)
+        return replace(self.q, plan=plan, stored=stored), approximation
 
     def sample(self, key: Array, count: int, keep: Callable[[Sites], Sites] = dict) -> Sites:
         """What `keep` takes from `count` draws of every site."""

@@ -20,6 +20,7 @@ from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
 from numpyro_vkf.frontend.snapshot import Snapshot
 from numpyro_vkf.frontend.tracing import TracedModel
 from numpyro_vkf.runtime.eager import is_concrete, is_sharded, require
+from numpyro_vkf.variational.family import Stored
 
 
 class Prototype(NamedTuple):
@@ -34,15 +35,16 @@ class Prototype(NamedTuple):
     terms: tuple[str, ...]  # the sites that depend on the path
     is_handed_batches: bool  # so that the arguments are only the first of them
     approximation: Approximation  # each training step's Newton iterations start from it
+    stored: Stored  # what they need not refit
 
     @staticmethod
-    def of(data: DataSet, param_names: list[str], approximation: Approximation) -> "Prototype":
+    def of(data: DataSet, param_names: list[str], approximation: Approximation, stored: Stored) -> "Prototype":
         traced, parsed = data.traced, data.parsed
         observed = {name: traced.program.shapes.values[name].shape for name in traced.metadata.named("observed")}
         is_handed_batches = data.ssm.scale != 1 and not traced.is_subsample
         terms = tuple(map(traced.metadata.site_name, data.ssm.all_terms))
         facts = parsed.roles, parsed.layout, param_names, observed, terms, is_handed_batches
-        return Prototype(traced.arguments, traced.digest, *facts, approximation)
+        return Prototype(traced.arguments, traced.digest, *facts, approximation, stored)
 
     def has_data_of(self, parser: Parser, traced: TracedModel) -> Array | bool:
         """Whether `traced`, whose arguments may be tracers, is the same model on the same data."""

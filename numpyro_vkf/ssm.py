@@ -90,6 +90,12 @@ class StateSpaceModel:
         return max((part.components.stop for part in self.nonlinear_params), default=0)
 
     @property
+    def num_static(self) -> int:
+        """How many linear parameters the solvers keep beside the state. A few are quicker to carry along in it."""
+        count = min(self.num_linear_params, self.state_dim - 1)
+        return count * (count >= max(3, 2 * (self.state_dim - count)))
+
+    @property
     def observed_terms(self) -> dict[str, Term]:
         return {name: term for name, term in self.terms.items() if not term.family.is_latent}
 

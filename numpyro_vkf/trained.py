@@ -4,14 +4,13 @@ import hashlib
 import itertools
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.argument_checks import require_params
 from numpyro_vkf.chunks import DRAWN_AT_ONCE, FILTERED_AT_ONCE, plan_chunks
 from numpyro_vkf.errors import ModelError, SeveralModesError
@@ -38,7 +37,7 @@ from numpyro_vkf.verification import DRAWS, find_fault, raise_for
 class Caches:
     """Work that a guide need not do twice. Each entry is keyed by all that it depends on."""
 
-    approximations: Cache[Approximation] = field(default_factory=lambda: Cache(3))
+    approximations: Cache[Any] = field(default_factory=lambda: Cache(6))  # and the proposals that are built on them
     faults: Cache[str] = field(default_factory=lambda: Cache(8))
     updaters: Cache[Updater] = field(default_factory=lambda: Cache(32))
 
@@ -53,6 +52,7 @@ class Trained:
     prototype: Prototype | None
     loaded: Mapping[str, Any]
     caches: Caches
+    is_new_data: bool = False  # as in `Posterior`
 
     def __post_init__(self) -> None:
         require_params(self.params)
@@ -110,7 +110,7 @@ class Trained:
         """`first_series` is where the data begin, if they are a chunk of a panel."""
         q = from_params(data, self.params, self.names)
         require_same_supports(data, self.params, self.names)
-        return Posterior(data, q, self.caches.approximations).of_chunk(first_series)
+        return Posterior(data, q, self.caches.approximations, self.is_new_data).of_chunk(first_series)
 
     def by_chunk(
         self,
@@ -134,6 +134,10 @@ class Trained:
     def is_training_data(self, traced: TracedModel) -> bool:
         trained_on = self.names.trained_hash(self.params)
         return trained_on is not None and traced.is_concrete and has_hash(traced, trained_on)
+
+    def answering(self, traced: TracedModel) -> "Trained":
+        """For these data, and for chunks of them."""
+        return replace(self, is_new_data=not (is_concrete(self.params) and self.is_training_data(traced)))
 
     def verify(self, traced: TracedModel, job: int) -> None:
         """Raises if these are the training data, and the globals are far from their posterior.

@@ -1,5 +1,6 @@
 """Statistical linearisation: the linear-Gaussian model that stands in for the real one around a path."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -18,7 +19,6 @@ from numpyro_vkf.solvers import (
     PseudoObservations,
     Transition,
     multiply,
-    overlay,
 )
 from numpyro_vkf.solvers.linalg import largest, matmul, matvec, squared_norm, total, vecmat
 from numpyro_vkf.ssm import Evaluation, StateSpaceModel
@@ -75,7 +75,7 @@ def _transition(ssm: StateSpaceModel, path: Array, next_state: Array, matrix: Ar
 def linearise_transition(target: Target, path: Array) -> Transition:
     def next_state(shift: Array) -> tuple[Array, Array]:
         value = target.evaluate(path + shift).next_state
-        return value, value
+        return value[..., target.ssm.num_static :], value
 
     matrix, value = jax.jacfwd(next_state, has_aux=True)(jnp.zeros(path.shape[-1]))
     return _transition(target.ssm, path, value, matrix)
@@ -87,30 +87,37 @@ def differentiate(target: Target, path: Array) -> Slopes:
 
     def moved(shift: Array) -> tuple[tuple, Evaluation]:
         evaluation = target.evaluate(path + shift)
-        return evaluation[:2], evaluation
+        return (evaluation.next_state[..., ssm.num_static :], evaluation.predictors), evaluation
 
     (matrix, jacobians), at = jax.jacfwd(moved, has_aux=True)(jnp.zeros(path.shape[-1]))
     if count := ssm.num_linear_params:
         # The model reads a linear parameter from time 0, but a filter holds its own value at every step.
         gap = path[..., :count] - path[:1, :, :count]
         shifts = {name: matvec(jacobians[name][..., :count], t.placement.gather(gap)) for name, t in ssm.terms.items()}
-        next_state = at.next_state + jnp.pad(matvec(matrix[:, :, count:, :count], gap), ((0, 0), (0, 0), (count, 0)))
+        moved_by = matvec(matrix[:, :, count - ssm.num_static :, :count], gap)
+        next_state = at.next_state + jnp.pad(moved_by, ((0, 0), (0, 0), (count, 0)))
         at = at._replace(next_state=next_state, predictors=jax.tree.map(jnp.add, at.predictors, shifts))
     return Slopes(ssm.terms, at, _transition(ssm, path, at.next_state, matrix), jacobians)
 
 
-def linearise(target: Target, path: Array, covariances: Covariances) -> LinearisedModel:
-    """Each term becomes the Gaussian potential that fits it best, given the `covariances` of its predictors."""
+def linearise(
+    target: Target, path: Array, covariances: Covariances, known: Mapping[str, Quadratic] = {}
+) -> LinearisedModel:
+    """Each term becomes the Gaussian potential that fits it best, given the `covariances` of its predictors.
+
+    The `known` ones are not fitted again.
+    """
     ssm, slopes = target.ssm, differentiate(target, path)
     parts, quadratics = _padding(ssm, path), {}
     for name, term in ssm.terms.items():
-        fit = fit_quadratic(term.family, slopes.at.densities[name], slopes.at.predictors[name], covariances.get(name))
+        element = term.family, slopes.at.densities[name], slopes.at.predictors[name]
+        fit = known.get(name) or fit_quadratic(*element, covariances.get(name))
         gradient = term.placement.total(vecmat(fit.gradient, slopes.jacobians[name]))
         parts[name] = Potentials(term.placement.total(fit.constant), gradient, slopes.rows(name, fit.chol))
         quadratics[name] = fit
     if target.extra is not None:
         parts["the encoder"] = target.extra.around(path)
-    return LinearisedModel(slopes, quadratics, parts, LinearGaussianModel(_product(ssm, parts), slopes.transition))
+    return LinearisedModel(slopes, quadratics, parts, product(slopes, parts))
 
 
 def _padding(ssm: StateSpaceModel, path: Array) -> dict[str, Potentials]:
@@ -129,15 +136,18 @@ def _padding(ssm: StateSpaceModel, path: Array) -> dict[str, Potentials]:
     return parts
 
 
-def _product(ssm: StateSpaceModel, parts: dict[str, Potentials]) -> Potentials:
-    """Every row costs time at every step, so the potentials of time 0 share theirs with those of the later steps."""
-    blocks = {name: term.placement for name, term in ssm.terms.items() if isinstance(term.placement, Block)}
-    first = {_FIRST_PADDING, *(name for name, block in blocks.items() if not block.has_later_steps)} & parts.keys()
-    later = {_LATER_PADDING, *(name for name, block in blocks.items() if block.steps.start)} & parts.keys()
+def product(slopes: Slopes, parts: dict[str, Potentials]) -> LinearGaussianModel:
+    """Every row costs time at every step that holds it, so time 0 and the later steps each get only their own."""
+    blocks = {name: term.placement for name, term in slopes.terms.items() if isinstance(term.placement, Block)}
+    only_first = {_FIRST_PADDING, *(name for name, block in blocks.items() if not block.has_later_steps)}
+    only_later = {_LATER_PADDING, *(name for name, block in blocks.items() if block.steps.start)}
+    first = [part.rows[0] for name, part in parts.items() if name not in only_later]
+    later = [part.rows for name, part in parts.items() if name not in only_first]
+    whole = multiply(list(parts.values()))
     if not (first and later):
-        return multiply(list(parts.values()))
-    shared = overlay(*(multiply([parts[name] for name in sorted(names)]) for names in (first, later)))
-    return multiply([shared, *(part for name, part in parts.items() if name not in first | later)])
+        return LinearGaussianModel(whole, slopes.transition)
+    rows, first_rows = (jnp.concatenate(x, -2) for x in (later, first))
+    return LinearGaussianModel(whole._replace(rows=rows), slopes.transition, first_rows)
 
 
 def initial_covariances(target: Target, path: Array) -> Covariances:

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from numpyro_vkf.approximation.gaussian import Approximation, approximate
 from numpyro_vkf.approximation.linearisation import Target, linearise
-from numpyro_vkf.approximation.newton import LinearisationPoint, fit_gaussian
+from numpyro_vkf.approximation.newton import LinearisationPoint, followed
 from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_for, jit_often, jit_once
 from numpyro_vkf.runtime.eager import fetched
@@ -72,7 +72,7 @@ def _evaluate(target: Target, nearby: Approximation) -> tuple[Array, Any, Approx
         nearby, fit = nearby.refit(target)
         value, slope = _with_prior(ssm, globals_, fit.log_evidence, fit.slope)
         return value, slope, nearby, fit.nonlinear_params.change
-    point = fit_gaussian(target, nearby.point, SolverOptions(1, 0.0) if ssm.is_linear_gaussian else _OPTIONS)
+    point = followed(target, nearby.point, _OPTIONS)
     value, slope, change = _log_marginal(ssm, globals_, point)
     return value, slope, Approximation(point), change
 
@@ -153,9 +153,10 @@ class MarginalPosterior:
         """At `vectors` near the best so far, which differ from each other only in the linear sites."""
         size = int(np.clip(_BATCH_NUMBERS // (math.prod(self.ssm.shape) * self.ssm.shape[2]), 1, _BATCH))
         target, found = self.target(vectors[0]), []
+        nearby = self.approximation._replace(point=self.approximation.point.without_chols())
         for first in range(0, len(vectors), size):
             sites, _ = self._unravel(vectors[np.arange(first, first + size) % len(vectors)])
-            slopes = jax.device_get(_slopes(target, self.approximation, {name: sites[name] for name in self._linear}))
+            slopes = jax.device_get(_slopes(target, nearby, {name: sites[name] for name in self._linear}))
             found += [-self._pull_back(vectors[0], jax.tree.map(itemgetter(i), slopes)) for i in range(size)]
         return np.array(found[: len(vectors)])
 

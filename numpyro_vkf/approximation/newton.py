@@ -20,9 +20,10 @@ from numpyro_vkf.approximation.linearisation import (
 from numpyro_vkf.approximation.quadrature import expected_log_density
 from numpyro_vkf.approximation.rollout import follow
 from numpyro_vkf.runtime.compiling import jit_often
+from numpyro_vkf.runtime.eager import is_concrete
 from numpyro_vkf.runtime.loops import SolverOptions, iterate_until
 from numpyro_vkf.solvers import GaussianPath
-from numpyro_vkf.solvers.linalg import total
+from numpyro_vkf.solvers.linalg import WIDE, total
 
 _SMALLEST_STEP = 1e-14  # a count of a million, seen from a rate of one, asks for a step a million times too long
 
@@ -40,6 +41,10 @@ class LinearisationPoint(NamedTuple):
     log_evidence: Array  # (series,): the Gaussian's ELBO
     change: Array  # (series,): how far the last iteration asked to move, as an RMS in posterior sds
 
+    def without_chols(self) -> "LinearisationPoint":
+        """They are its largest part, and an iteration does not read them."""
+        return self._replace(chols=None)  # type: ignore[arg-type]
+
 
 def initial_point(
     target: Target, path: Array, covariances: Covariances, gain: Array | None = None
@@ -50,14 +55,35 @@ def initial_point(
     return LinearisationPoint(path, covariances, gain, chols, zeros, zeros)
 
 
-@jit_often
 def fit_gaussian(target: Target, point: LinearisationPoint, options: SolverOptions) -> LinearisationPoint:
     """Iterate from `point`, which may have been found under other globals."""
-    # Other globals give other states for the same latent values: steer back to the old ones.
-    path, _ = follow(target, point.path, point.gain, jnp.zeros_like(point.path), point.path)
+    return _iterate(target, point.without_chols(), options)
+
+
+@jit_often
+def _iterate(target: Target, point: LinearisationPoint, options: SolverOptions) -> LinearisationPoint:
+    path = point.path
+    if not target.ssm.is_linear_gaussian:  # other globals give other states: steer back to the old ones
+        path, _ = follow(target, path, point.gain, jnp.zeros_like(path), path)
     covariances = {name: x for name, x in point.covariances.items() if name in target.ssm.terms}
-    point = point._replace(path=path, covariances=covariances, change=jnp.full_like(point.change, jnp.inf))
+    point = initial_point(target, path, covariances, point.gain)._replace(change=jnp.full_like(point.change, jnp.inf))
     return iterate_until(lambda point: newton_step(target, point), point, lambda point: point.change, options)
+
+
+def followed(target: Target, point: LinearisationPoint, options: SolverOptions) -> LinearisationPoint:
+    """`fit_gaussian` for the sake of the log evidence, and so with no `chols`."""
+    if not target.ssm.is_linear_gaussian:
+        return fit_gaussian(target, point, options).without_chols()
+    # One step is exact, and is needed: far from the mean, the slope in a small scale is lost in rounding.
+    if is_concrete((target, point)) and target.ssm.shape[2] <= WIDE:  # the search has compiled this already
+        return fit_gaussian(target, point, SolverOptions(1, 0.0)).without_chols()
+    return _recentred(target, point.without_chols())
+
+
+@jit_often
+def _recentred(target: Target, point: LinearisationPoint) -> LinearisationPoint:
+    posterior, log_evidence, _ = linearise(target, point.path, {}).linear.smooth()
+    return point._replace(path=point.path + posterior.mean(), log_evidence=log_evidence)
 
 
 def newton_step(target: Target, point: LinearisationPoint) -> LinearisationPoint:

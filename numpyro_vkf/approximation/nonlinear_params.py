@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from numpyro_vkf.approximation.linearisation import Target, linearise
-from numpyro_vkf.approximation.newton import LinearisationPoint, fit_gaussian
+from numpyro_vkf.approximation.newton import LinearisationPoint, followed
 from numpyro_vkf.approximation.small_gaussians import Gaussians, fit_small_gaussians
 from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_for, jit_once
 from numpyro_vkf.runtime.loops import SolverOptions
 from numpyro_vkf.solvers.linalg import squared_norm, vecmat
 
-_SCORE_NODES = (-2.5, 0.0, 2.5)  # in sds
+_SCORE_REACH = 2.5  # sds to either side
 
 
 class SeriesFit(NamedTuple):
@@ -27,6 +26,7 @@ class SeriesFit(NamedTuple):
     at_nodes: LinearisationPoint  # the path's posterior at each of the nodes, which are on axis 0
     log_evidence: Array  # (series,): the ELBO of these parameters and the path, less a constant
     slope: Globals  # of its sum, in the globals
+    scores: Array  # (2q, series, q): at the nodes of the last iteration
 
 
 def with_nonlinear_params(target: Target, values: Array) -> Target:
@@ -35,7 +35,7 @@ def with_nonlinear_params(target: Target, values: Array) -> Target:
 
 @jit_once
 def at_every_node(nonlinear_params: Gaussians, point: LinearisationPoint) -> LinearisationPoint:
-    return jax.tree.map(lambda x: jnp.stack([x] * 2 * nonlinear_params.mean.shape[-1]), point)
+    return jax.tree.map(lambda x: jnp.stack([x] * 2 * nonlinear_params.mean.shape[-1]), point.without_chols())
 
 
 @jit_once
@@ -72,9 +72,7 @@ def _at_node(
         each += target.ssm.series_log_density(whole.globals_).sum(0)
         return each.sum(), each
 
-    # A linear model needs its one step too: far from the posterior, the score of a small scale is lost in rounding.
-    options = SolverOptions(1, 0.0) if target.ssm.is_linear_gaussian else options
-    point = fit_gaussian(with_nonlinear_params(target, values), point, options)
+    point = followed(with_nonlinear_params(target, values), point, options)
     slopes, each = jax.grad(log_density, (0, 1), has_aux=True)(target.globals_, values)
     return point, each, slopes
 
@@ -89,24 +87,32 @@ def fit_nonlinear_params(
     def measure(points: Array, last: tuple) -> tuple[Array, Array, tuple]:
         found, each, (slope, scores) = lax.map(lambda x: _at_node(target, x[0], x[1], inner), (last[0], points))
         found = jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(new), new, old), found, last[0])
-        return each, scores, (found, jax.tree.map(lambda x: x.mean(0), slope))
+        return each, scores, (found, jax.tree.map(lambda x: x.mean(0), slope), scores)
 
-    extra = at_nodes, jax.tree.map(jnp.zeros_like, target.globals_)
+    no_scores = jnp.zeros((len(at_nodes.path), *initial.mean.shape))
+    extra = at_nodes, jax.tree.map(jnp.zeros_like, target.globals_), no_scores
     reach = jnp.sqrt(squared_norm(fit_prior(target).chol))
-    found, log_evidence, (at_nodes, slope) = fit_small_gaussians(measure, initial, reach, extra, options)
-    return SeriesFit(found, at_nodes, log_evidence, slope)
+    found, log_evidence, (at_nodes, slope, scores) = fit_small_gaussians(measure, initial, reach, extra, options)
+    return SeriesFit(found, at_nodes, log_evidence, slope, scores)
+
+
+def score_profile(target: Target, found: Gaussians, point: LinearisationPoint) -> Array:
+    """What the Gaussian misses: the score less its own, in sds, along each axis. (nodes, series, q).
+
+    One iteration of a fit takes the scores at its nodes, so that program serves here too.
+    """
+    at_nodes, options = at_every_node(found, point), SolverOptions(1, 0.15)
+    wide, narrow = (fit_nonlinear_params(target, x, at_nodes, options).scores for x in _for_score_nodes(found))
+    return _missed_scores(found, wide, narrow)
 
 
 @jit_once
-def score_profile(target: Target, found: Gaussians, point: LinearisationPoint) -> Array:
-    """What the Gaussian misses: the score less its own, in sds, along each axis. (nodes, series, q)."""
-    size = found.mean.shape[-1]
+def _for_score_nodes(found: Gaussians) -> list[Gaussians]:
+    return [found._replace(chol=found.chol * reach / found.mean.shape[-1] ** 0.5) for reach in (_SCORE_REACH, 0.0)]
 
-    def missed(node: tuple[Array, Array]) -> Array:
-        noise, axis = node
-        score = _at_node(target, point, found.at(noise), SolverOptions(25, 0.05))[2][1]
-        return jnp.sum((vecmat(score, found.chol) + noise) * axis, -1)
 
-    axes = np.tile(np.eye(size), (len(_SCORE_NODES), 1))
-    nodes = jnp.asarray(np.repeat(_SCORE_NODES, size)[:, None] * axes), jnp.asarray(axes)
-    return jnp.nan_to_num(lax.map(missed, nodes), posinf=0, neginf=0).reshape(-1, size, len(found.mean)).mT
+@jit_once
+def _missed_scores(found: Gaussians, wide: Array, narrow: Array) -> Array:
+    above, below = jnp.split(wide, 2)
+    along_axes = jnp.diagonal(vecmat(jnp.stack([below, narrow[: len(below)], above]), found.chol), axis1=1, axis2=3)
+    return jnp.nan_to_num(along_axes + _SCORE_REACH * jnp.arange(-1, 2)[:, None, None], posinf=0, neginf=0)

@@ -52,6 +52,7 @@ def _pins(target: Target, prior: LinearisationPoint) -> PseudoObservations:
 def _filter_start(target: Target, prior: LinearisationPoint, pin: PseudoObservations) -> LinearisationPoint:
     """The smoother that goes with a filter: it follows the data where a search from the prior would be trapped."""
     _, path, covariances, *_ = iterated_filter(target, prior.path, pin, is_rough=True)
+    path = path.at[..., : target.ssm.num_static].set(path[-1, :, : target.ssm.num_static])  # as a smoother needs
     posterior = linearise(target, path, covariances).linear.smooth().posterior
     return initial_point(target, path + posterior.mean(), covariances, posterior.gain)
 

@@ -5,15 +5,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_vkf.approximation.linearisation import LinearisedModel, Target
+from numpyro_vkf.solvers import Messages
 from numpyro_vkf.solvers.linalg import matvec, squared_norm, vecmat
 
 
 def second_order(
-    target: Target, linearised: LinearisedModel, path: Array, chols: Array, messages: tuple[Array, Array] | None
+    target: Target, linearised: LinearisedModel, path: Array, chols: Array, messages: Messages | None
 ) -> tuple[Array, Array]:
     """The additions to each pair's gradient, and to its next state.
 
-    `messages` are what the later steps say of that state, as in `Smoothed`. A filter has none.
+    `messages` are what the later steps say of that state. A filter has none.
     """
     ssm, at = target.ssm, linearised.slopes.at
 
@@ -21,7 +22,7 @@ def second_order(
         (next_state, predictors, _), total = target.evaluate(path), jnp.zeros(())
         if messages is not None and not ssm.has_affine_transition:
             move = next_state - at.next_state
-            total += jnp.sum(messages[0] * move) - 0.5 * jnp.sum(matvec(messages[1], move) ** 2)
+            total += jnp.sum(messages.slope * move) - 0.5 * jnp.sum(matvec(messages.chol, move) ** 2)
         for name in (name for name, term in ssm.terms.items() if term.is_curved):
             fit, move = linearised.quadratics[name], predictors[name] - at.predictors[name]
             total += jnp.sum(fit.gradient * move) - 0.5 * jnp.sum(matvec(fit.chol, move) ** 2)

@@ -8,15 +8,14 @@ from jax import Array
 
 from numpyro_vkf.approximation.continuity import Jumps, find_jumps, line_noise, raise_for_jumps
 from numpyro_vkf.approximation.gaussian import Approximation
-from numpyro_vkf.approximation.linearisation import LinearisedModel, Target, linearise
+from numpyro_vkf.approximation.linearisation import LinearisedModel, Target, linearise, product
 from numpyro_vkf.approximation.newton import LinearisationPoint
 from numpyro_vkf.approximation.rollout import sample_path
 from numpyro_vkf.approximation.rounding import or_float64, raise_for_rounding, rounding
 from numpyro_vkf.errors import InferenceError, ModelError, NotConvergedError, SeveralModesError, quoted
 from numpyro_vkf.outputs import Globals
-from numpyro_vkf.runtime.compiling import jit_once
+from numpyro_vkf.runtime.compiling import jit_for
 from numpyro_vkf.runtime.eager import require
-from numpyro_vkf.solvers import multiply
 from numpyro_vkf.solvers.linalg import matvec, squared_norm
 
 _LARGEST_DRIFT = 0.05  # in posterior sds
@@ -52,7 +51,7 @@ class SmootherInfo(NamedTuple):
     disagreement: Worst
 
 
-@jit_once
+@jit_for(3)
 def smoother_info(target: Target, approximation: Approximation, disagreement: Array, lines: Globals) -> SmootherInfo:
     """`lines` are the globals' directions, as `find_jumps` takes them."""
     target, point = approximation.complete(target), approximation.point
@@ -112,7 +111,7 @@ def _funnel(linearised: LinearisedModel, chols: Array, name: str) -> Array:
     known = 1 - jnp.where(jnp.array(family.is_residual), as_prior, 0.0).max(-1).clip(max=1)
     discounted = chol * jnp.where(jnp.array(family.is_scale), known[..., None], 1.0)[..., None, :]
     parts = linearised.parts | {name: linearised.parts[name]._replace(rows=slopes.rows(name, discounted))}
-    wider = linearised.linear._replace(potentials=multiply(list(parts.values()))).smooth().posterior.marginal_cholesky()
+    wider = product(slopes, parts).smooth().posterior.marginal_cholesky()
     ratio = jnp.where(squared_norm(chols) > 0, squared_norm(wider) / squared_norm(chols), 1.0)
     return 0.5 * jnp.log(ratio).mean(0).max()
 

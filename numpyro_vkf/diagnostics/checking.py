@@ -1,6 +1,7 @@
 """`check`: whether a fit can be trusted, with no reference to hold it against."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from numpyro_vkf.diagnostics.report import Report
 from numpyro_vkf.diagnostics.weights import PSIS, weigh, which_series
 from numpyro_vkf.errors import InferenceError, NotConvergedError, SeveralModesError
 from numpyro_vkf.guide import AutoVKF
+from numpyro_vkf.variational.family import Stored
 from numpyro_vkf.variational.params import Params
 
 Row = tuple[str, str, bool]
@@ -44,7 +46,11 @@ def _predictions(fit: Fit, approximation: Approximation, key: Array) -> tuple[di
     if not can_predict(ssm):
         return {}, [("One-step predictions", "not made: the model does not draw step by step", True)], [], is_off
     try:
-        ranks = jax.device_get(pit_values(fit.q, approximation, key))
+        ranks = jax.device_get(
+            pit_values(
+                replace(fit.q, stored=Stored(response=fit.posterior.proposal[0].stored.response)), approximation, key
+            )
+        )
     except NotImplementedError:
         return {}, [("One-step predictions", "not made: a distribution has no sampler", True)], [], is_off
     for name in (name for name in ranks if np.isfinite(ranks[name]).any()):

@@ -1,6 +1,7 @@
 """What a diagnostic looks at: a fitted guide on one data set."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from numpyro_vkf.frontend.data_hash import has_hash
 from numpyro_vkf.frontend.parser import DataSet
 from numpyro_vkf.guide import AutoVKF, with_params
 from numpyro_vkf.posterior import Posterior
+from numpyro_vkf.trained import Trained
 from numpyro_vkf.variational.family import Variational
 from numpyro_vkf.variational.params import Params
 
@@ -60,18 +62,22 @@ def find_fit(
             f"{num_draws:,} draws of {numbers:,} numbers are over the limit of {limit:,}. Ask for fewer draws, or pass "
             "some of the series at a time. Those count as new data, on which the globals are taken as given."
         )
-    posterior = trained.posterior(trained.parse(traced))
+    posterior = trained.answering(traced).posterior(trained.parse(traced))
     if not posterior.q.centre.size:
         return Fit(posterior, False)
-    is_batch = posterior.q.ssm.scale != 1
+    return Fit(replace(posterior, is_new_data=(is_new := _is_new(trained, posterior.data, new_data))), is_new)
+
+
+def _is_new(trained: Trained, data: DataSet, new_data: bool | None) -> bool:
+    is_batch = data.ssm.scale != 1
     if is_batch and new_data is not None and not new_data:
         raise ModelError("A minibatch cannot judge the globals. Pass all the series, or leave `new_data` out.")
     if is_batch or new_data is not None:
-        return Fit(posterior, is_batch or bool(new_data))
-    trained_on = trained.names.trained_hash(params)
+        return is_batch or bool(new_data)
+    trained_on = trained.names.trained_hash(trained.params)
     if trained_on is None:
         raise ModelError(
             "`params` do not say which data they were trained on: arithmetic on them has spoiled the entry "
             f"'{trained.names.data_hash}'. Pass `new_data=False` for the training data, or `new_data=True`."
         )
-    return Fit(posterior, not has_hash(traced, trained_on))
+    return not has_hash(data.traced, trained_on)

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Collection
 
-import jax
-
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.families import Family, Term
 from numpyro_vkf.frontend.layout import Layout, grid_sizes
@@ -40,10 +38,11 @@ class _Assembly:
             start = parts[-1].components.stop
         return parts, start
 
-    def term(self, name: str, family: Family) -> Term:
+    def term(self, name: str, family: Family, size: int = 0) -> Term:
+        """For pairs of this `size`."""
         own, linearity = self.placement.term_axes[name], self.linearity
         cells = self.placement.cells.get(name)
-        place = Scatter(jax.device_put(cells), self.grid) if own is None else Block(family.shape, own, self.grid)
+        place = Scatter.of(cells, self.grid, size) if own is None else Block(family.shape, own, self.grid)
         has_sampler = self.metadata.site_of(name).has_sampler
         return Term(place, family, name in linearity.affine_terms, name in linearity.curved_terms, has_sampler)
 
@@ -107,16 +106,17 @@ def assemble(traced: TracedModel, layout: Layout, placement: Placement, linearit
         state_dim = registers[-1].components.stop
     state_dim = max(state_dim, first_size - parts.side_by_side(later, 0)[1], 1) if later else 1  # time 0 must fit
     path, size = parts.side_by_side(later, state_dim)
+    shape = (*parts.grid, size) if later else (1, parts.grid[1], max(first_size, 2))
 
     families = traced.families(linear_names + at_time_zero + later)
-    terms = {name: parts.term(name, family) for name, family in families.items()}
+    terms = {name: parts.term(name, family, shape[2]) for name, family in families.items()}
     series_sites = parts.series_sites(terms)
     return StateSpaceModel(
         program=traced.program,
         centres=parts.centres_given([*layout.named("global"), *linearity.nonlinear_params]),
         nonlinear_centres=parts.centres_given(layout.named("global")) if nonlinear else None,
         terms=terms,
-        shape=(*parts.grid, size) if later else (1, parts.grid[1], max(first_size, 2)),
+        shape=shape,
         state_dim=state_dim,
         num_linear_params=num_linear,
         latents=tuple(linear + initial + path),

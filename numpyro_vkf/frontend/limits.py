@@ -3,6 +3,7 @@
 from numpyro_vkf.errors import ModelError
 
 MAX_STATE = 128  # numbers per series in the state, and in one step's latent sites
+MAX_STATIC = 256  # linear parameters per series, where they are kept beside the state
 MAX_DENSE = 700  # latent numbers per series, where densities tie them all together
 MAX_GLOBALS = 1000
 MAX_NONLINEAR_PARAMS, MAX_FILTERED_PARAMS = 16, 3  # numbers per series

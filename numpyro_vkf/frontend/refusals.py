@@ -15,6 +15,7 @@ from numpyro_vkf.frontend.limits import (
     MAX_LAG,
     MAX_NONLINEAR_PARAMS,
     MAX_STATE,
+    MAX_STATIC,
     too_long_a_loop,
 )
 from numpyro_vkf.frontend.metadata import SiteMetadata
@@ -130,7 +131,13 @@ def check_sizes(ssm: StateSpaceModel, layout: Layout, local_sites: Collection[st
             f"local_sites names '{name}', but beside regimes every continuous site is global. Leave it out, "
             "and train a guide on each data set."
         )
-    size = max(ssm.state_dim, ssm.shape[2] - ssm.state_dim)
+    if ssm.num_linear_params > MAX_STATIC:
+        names = [part.name for part in ssm.latents if part.start < ssm.num_linear_params]
+        raise ModelError(
+            f"The per-series sites {quoted(names)} hold {ssm.num_linear_params} numbers a series, over the limit of "
+            f"{MAX_STATIC}. Build them from fewer, such as the coefficients of a Fourier basis."
+        )
+    size = max(ssm.state_dim - ssm.num_static, ssm.shape[2] - ssm.state_dim)
     if size > MAX_STATE and not ssm.is_dense:
         raise ModelError(
             f"The state of {quoted(layout.named('path'))} holds {size} numbers, over the limit of {MAX_STATE}. If "

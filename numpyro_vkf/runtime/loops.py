@@ -28,10 +28,15 @@ def iterate_until(
 
 
 def map_in_chunks(function: Any, inputs: Any, chunk: int) -> Any:
-    """`lax.map` with one compiled shape: the last chunk is filled with repeats."""
+    """`lax.map` with one compiled shape: the last chunk is filled with repeats.
+
+    The barriers keep the last operations apart from the storing of their results, with which XLA cannot vectorise them.
+    """
     if chunk == 1:  # a batch axis would only add copies
-        return lax.map(function, inputs)
+        return lax.map(lambda x: lax.optimization_barrier(function(x)), inputs)
     count = len(jax.tree.leaves(inputs)[0])
     index = jnp.arange(math.ceil(count / chunk) * chunk).reshape(-1, chunk) % count
-    results = lax.map(jax.vmap(function), jax.tree.map(lambda x: x[index], inputs))
+    results = lax.map(
+        lambda x: lax.optimization_barrier(jax.vmap(function)(x)), jax.tree.map(lambda x: x[index], inputs)
+    )
     return jax.tree.map(lambda x: x.reshape(index.size, *x.shape[2:])[:count], results)

@@ -6,18 +6,11 @@ chain has `forward`, `smooth_windows` and `sample_choices`.
 """
 
 from numpyro_vkf.solvers.discrete import IMPOSSIBLE, first_states, forward, next_states, sample_choices, smooth_windows
-from numpyro_vkf.solvers.information import Message
 from numpyro_vkf.solvers.kalman import Gaussian, MomentMatch, TwoSlice, predict, update
 from numpyro_vkf.solvers.model import LinearGaussianModel
-from numpyro_vkf.solvers.potentials import (
-    HALF_LOG_TWO_PI,
-    Potentials,
-    PseudoObservations,
-    Transition,
-    multiply,
-    overlay,
-)
-from numpyro_vkf.solvers.smoother import GaussianPath, Smoothed, sample_forward
+from numpyro_vkf.solvers.path import GaussianPath, sample_forward
+from numpyro_vkf.solvers.potentials import HALF_LOG_TWO_PI, Potentials, PseudoObservations, Transition, multiply
+from numpyro_vkf.solvers.smoother import Messages, Smoothed
 
 __all__ = [
     "HALF_LOG_TWO_PI",
@@ -25,7 +18,7 @@ __all__ = [
     "Gaussian",
     "GaussianPath",
     "LinearGaussianModel",
-    "Message",
+    "Messages",
     "MomentMatch",
     "Potentials",
     "PseudoObservations",
@@ -36,7 +29,6 @@ __all__ = [
     "forward",
     "multiply",
     "next_states",
-    "overlay",
     "predict",
     "sample_choices",
     "sample_forward",

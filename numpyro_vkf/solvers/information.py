@@ -4,6 +4,7 @@ What the later steps say of a state s is v·s - |V s|² / 2. A step stacks its r
 first, to [[U, B], [0, V']]. Then u | s has mean U⁻¹(y - B s), with y = U⁻ᵀ ∂/∂u, and Cholesky factor U⁻¹.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ from numpyro_vkf.solvers.linalg import (
 )
 from numpyro_vkf.solvers.potentials import HALF_LOG_TWO_PI, Potentials, Transition
 
-Message = tuple[Array, Array]  # v (..., n) and V (..., n, n)
+Message = tuple[Array, Array]  # v (..., n) and V (..., rows, n)
 
 
 class Eliminated(NamedTuple):
@@ -42,23 +43,39 @@ class StepConditional(NamedTuple):
 
 def latents_first(potentials: Potentials, transition: Transition) -> tuple[Potentials, Transition]:
     """From pairs (s, u) to (u, s)."""
-    states = transition.matrix.shape[-2]
+    states = transition.offset.shape[-1]
     gradient, rows, matrix = (jnp.roll(x, -states, -1) for x in (*potentials[1:], transition.matrix))
     return Potentials(potentials.constant, gradient, rows), Transition(matrix, transition.offset)
 
 
+def factorised(rows: Array, free: int) -> tuple[Array, Array]:
+    """[U, B] and V', by a whole QR factorisation."""
+    upper = triangularise(rows, free)
+    return upper[..., :free, :], upper[..., free:, free:]
+
+
+def _through(rows: Array, transition: Transition, start: int) -> Array:
+    """Rows on the next state as rows on the pair, in which the state begins at `start`."""
+    if not (count := transition.num_static):
+        return matmul(rows, transition.matrix)
+    around = [(0, 0)] * (rows.ndim - 1) + [(start, transition.matrix.shape[-1] - start - count)]
+    return matmul(rows[..., count:], transition.matrix) + jnp.pad(rows[..., :count], around)
+
+
 def backward_step(
-    later: Message, potentials: Potentials, transition: Transition, free: int
+    later: Message, potentials: Potentials, transition: Transition, free: int, split: Callable = factorised
 ) -> tuple[Message, Eliminated]:
-    """Multiply a step's potentials by the `later` message, and integrate out the first `free` components."""
-    (slope, chol), (constant, gradient, rows), (matrix, offset) = later, potentials, transition
-    moved = matvec(chol, offset)
-    gradient = gradient + vecmat(slope - vecmat(moved, chol), matrix)
-    upper = triangularise(jnp.concatenate([rows, matmul(chol, matrix)], -2), free)
-    white = solve_lower(upper[..., :free, :free].mT, gradient[..., :free, None])[..., 0]
-    earlier = gradient[..., free:] - vecmat(white, upper[..., :free, free:]), upper[..., free:, free:]
-    constant = constant + total(slope * offset) - 0.5 * squared_norm(moved)
-    return earlier, Eliminated(upper[..., :free, :], white, constant)
+    """Multiply a step's potentials by the `later` message, and integrate out the first `free` components.
+
+    `split` gives [U, B] and V', which need be neither square nor triangular.
+    """
+    (slope, chol), (constant, gradient, rows), offset = later, potentials, transition.offset
+    moved, start = matvec(chol, offset), free % gradient.shape[-1]  # time 0 is all free, and has its state first
+    gradient = gradient + _through((slope - vecmat(moved, chol))[..., None, :], transition, start)[..., 0, :]
+    top, rest = split(jnp.concatenate([rows, _through(chol, transition, start)], -2), free)
+    white = solve_lower(top[..., :free].mT, gradient[..., :free, None])[..., 0]
+    earlier = gradient[..., free:] - vecmat(white, top[..., free:]), rest
+    return earlier, Eliminated(top, white, constant + total(slope * offset) - 0.5 * squared_norm(moved))
 
 
 def conditional_of(eliminated: Eliminated) -> StepConditional:

@@ -73,12 +73,12 @@ def update(prediction: Gaussian, potentials: Potentials) -> TwoSlice:
 
 def predict(filtered: TwoSlice, transition: Transition) -> Gaussian:
     """The next state. Its noise is among the pair's latent values, so the transition adds none."""
-    matrix, offset = transition
+    matrix, offset = transition.dense()
     return Gaussian(matvec(matrix, filtered.mean) + offset, cholesky_of_sum(matmul(matrix, filtered.chol)))
 
 
 def kalman_filter(
-    potentials: Potentials, transition: Transition, resume: Gaussian | None, match: MomentMatch | None
+    first: Potentials, later: Potentials, transition: Transition, resume: Gaussian | None, match: MomentMatch | None
 ) -> TwoSlice:
     """With `resume`, time 1 receives that, and time 0 is left at zero. `match` changes only the predictions."""
 
@@ -86,24 +86,24 @@ def kalman_filter(
         filtered = update(prediction, step[0])
         return predict(filtered.matched(step[2]), step[1]), filtered
 
-    steps, (length, series, size) = (potentials, transition, match), potentials.gradient.shape
+    (length, series, size), onwards = later.gradient.shape, (transition, match)
     if resume is None:
         no_state = Gaussian(jnp.zeros((series, 0)), jnp.zeros((series, 0, 0)))
-        resume, first = advance(no_state, jax.tree.map(lambda x: x[0], steps))
+        resume, start = advance(no_state, (first, *jax.tree.map(lambda x: x[0], onwards)))
     else:
-        first = TwoSlice(jnp.zeros((series, size)), jnp.zeros((series, size, size)), jnp.zeros(series))
-    rest = jax.tree.map(lambda x: x[1:], steps)
+        start = TwoSlice(jnp.zeros((series, size)), jnp.zeros((series, size, size)), jnp.zeros(series))
+    rest = later, *jax.tree.map(lambda x: x[1:], onwards)
 
     def sequential() -> TwoSlice:
         return lax.scan(advance, resume, rest)[1]
 
     def parallel() -> TwoSlice:
         opening = ScanElement(0 * resume.chol, resume.mean, resume.chol, 0 * resume.mean, 0 * resume.chol)
-        later = scan_elements(*rest[:2])
-        each = jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail[:-1]]), opening, later)
+        elements = scan_elements(*rest[:2])
+        each = jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail[:-1]]), opening, elements)
         so_far = associative_scan(combine, each)
-        return jax.vmap(update)(Gaussian(so_far.offset, so_far.noise), rest[0])
+        return jax.vmap(update)(Gaussian(so_far.offset, so_far.noise), later)
 
     # A moment match depends on the prediction that it is applied to, so such steps cannot be combined ahead of time.
-    later = either(length, series * size**2, sequential, parallel) if match is None else sequential()
-    return jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), first, later)
+    pairs = either(length, series * size**2, sequential, parallel) if match is None else sequential()
+    return jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), start, pairs)

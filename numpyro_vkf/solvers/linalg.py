@@ -11,7 +11,7 @@ from jax import Array, lax
 
 _UNROLL_UP_TO = 4  # pivots
 _SHORT_AXIS = 8
-_WIDE = 16  # columns, past which a library's blocked QR is the quicker
+WIDE, _TALL = 16, 96  # columns and rows, past which a library's blocked QR is the quicker
 
 
 def _slices(x: Array, axis: int) -> list[Array]:
@@ -103,21 +103,21 @@ def invert_upper(upper: Array) -> Array:
     return solve_lower(upper.mT, jnp.eye(upper.shape[-1])).mT
 
 
-def _eliminate(step: Callable[[Any, Array], tuple[Array, Any]], matrix: Array, size: int) -> Any:
-    """Run `step` over `size` pivots, and stack what it emits as rows.
+def _sweep(step: Callable[[Any, Array], tuple[Array, Any]], matrix: Array, size: int) -> tuple[Array, Any]:
+    """Run `step` over `size` pivots. Returns the matrix that is left, and what `step` emits, stacked as rows.
 
     It sees the batch axes last, where a CPU's vector instructions can run along them.
     """
     matrix = jnp.moveaxis(matrix, (-2, -1), (0, 1))
     if size > _UNROLL_UP_TO:
-        rows = lax.scan(lambda rest, pivot: step(pivot, rest), matrix, jnp.arange(size))[1]
+        matrix, rows = lax.scan(lambda rest, pivot: step(pivot, rest), matrix, jnp.arange(size))
     else:
         emitted = []
         for pivot in range(size):
             matrix, row = step(pivot, matrix)
             emitted.append(row)
         rows = jax.tree.map(lambda *row: jnp.stack(row), *emitted)
-    return jax.tree.map(lambda x: jnp.moveaxis(x, (0, 1), (-2, -1)), rows)
+    return jax.tree.map(lambda x: jnp.moveaxis(x, (0, 1), (-2, -1)), (matrix, rows))
 
 
 def _from_pivot(pivot: Any, row: Array) -> Array:
@@ -138,7 +138,7 @@ def _householder(rows: Array, with_basis: bool) -> tuple[Any, Array]:
 
 
 def _gram_schmidt(rows: Array, with_basis: bool) -> tuple[Array, Array]:
-    if rows.shape[-1] > _WIDE:
+    if rows.shape[-1] > WIDE or rows.shape[-2] > _TALL:
         return _householder(rows, with_basis)
 
     def step(pivot: Any, rest: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -148,7 +148,7 @@ def _gram_schmidt(rows: Array, with_basis: bool) -> tuple[Array, Array]:
         unit, row = rest[:, pivot] * scale, _from_pivot(pivot, products * scale)
         return rest - unit[:, None] * row, (unit, row)
 
-    return _eliminate(step, rows, rows.shape[-1])
+    return _sweep(step, rows, rows.shape[-1])[1]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -172,6 +172,39 @@ def _triangularise_jvp(pivots: int, primals: tuple[Array], tangents: tuple[Array
     return upper, change
 
 
+def eliminate(rows: Array, count: int) -> tuple[Array, Array]:
+    """The first `count` rows of the R for `rows` (..., r, d), and (..., r - count, d - count) rows for all the rest.
+
+    Each Householder reflection pivots on the largest row, which keeps small rows accurate beside large ones. Rows of
+    zeros at the bottom stay there.
+    """
+    floors = (8 * jnp.finfo(rows.dtype).eps) ** 2 * squared_norm(rows[..., :count].mT)
+    index = np.arange(rows.shape[-2]).reshape(-1, *[1] * (rows.ndim - 2))
+
+    def step(pivot: Any, rest: Array) -> tuple[Array, Array]:
+        column = rest[:, pivot]
+        is_largest = index == jnp.argmax(jnp.where(index >= pivot, jnp.abs(column), -1), 0)
+        own, square = _contract(1.0 * is_largest[:, None], rest, 0), _contract(column, column, 0)
+        # The direction of a column that is only rounding error would have a huge derivative.
+        sign, is_null = jnp.where(own[pivot] < 0, -1.0, 1.0), square <= floors[..., pivot] + 1e-30
+        unit = jnp.where(is_null, sign * is_largest, column * lax.rsqrt(jnp.where(is_null, 1.0, square)))
+        row, lead = _contract(unit[:, None], rest, 0), sign * total(jnp.where(is_largest, unit, 0.0), 0)
+        # The largest row is spent, and the row at `pivot` moves into its place.
+        parts = (
+            unit,
+            (row + sign * own) / (1 + lead),
+            rest[pivot],
+            1.0 * ((index > pivot) & ~is_largest),
+            1.0 * ((index > pivot) & is_largest),
+        )
+        unit, reflected, moved, stays, receives = lax.optimization_barrier(parts)
+        rest = stays[:, None] * (rest - unit[:, None] * reflected) + receives[:, None] * moved
+        return lax.optimization_barrier(rest), _from_pivot(pivot, row)
+
+    rest, top = _sweep(step, rows, count)
+    return top, rest[..., count:, count:]
+
+
 def cholesky_of_sum(*chols: Array) -> Array:
     """A lower triangular L (..., n, n) whose LLᵀ is the sum of the others', each (..., n, k)."""
     return triangularise(jnp.concatenate(chols, -1).mT).mT
@@ -189,7 +222,7 @@ def cholesky_pair(square: Array) -> tuple[Array, Array]:
         row = _from_pivot(pivot, rest[pivot] * _inverse_root(rest[pivot, pivot], floor[..., pivot]))
         return rest - row[:size, None] * row, row
 
-    both = _eliminate(step, jnp.concatenate([square, jnp.broadcast_to(jnp.eye(size), square.shape)], -1), size)
+    _, both = _sweep(step, jnp.concatenate([square, jnp.broadcast_to(jnp.eye(size), square.shape)], -1), size)
     return both[..., :size], both[..., size:]
 
 

@@ -84,7 +84,7 @@ def scan_elements(potentials: Potentials, transition: Transition) -> ScanElement
     """One for each step."""
     zeros = jnp.zeros((*transition.offset.shape, states := transition.offset.shape[-1]))
     nothing = ScanElement(zeros + jnp.eye(states), zeros[..., 0], zeros, zeros[..., 0], zeros)
-    return _precede(*latents_first(potentials, transition), nothing)
+    return _precede(*latents_first(potentials, transition.dense()), nothing)
 
 
 def combine(earlier: ScanElement, later: ScanElement) -> ScanElement:

@@ -25,10 +25,24 @@ class Potentials(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """Each step's next state: matrix w + offset."""
+    """Each step's next state: matrix w + offset.
 
-    matrix: Array  # (steps, series, n, d)
+    The state's first k components may be *static*. They pass on unchanged, so they need no rows in the matrix. A
+    smoother takes their offsets to be zero.
+    """
+
+    matrix: Array  # (steps, series, n - k, d)
     offset: Array  # (steps, series, n)
+
+    @property
+    def num_static(self) -> int:
+        return self.offset.shape[-1] - self.matrix.shape[-2]
+
+    def dense(self) -> "Transition":
+        """With a row for every component."""
+        *batch, _, size = self.matrix.shape
+        copies = jnp.broadcast_to(jnp.eye(self.num_static, size), (*batch, self.num_static, size))
+        return Transition(jnp.concatenate([copies, self.matrix], -2), self.offset) if self.num_static else self
 
 
 class PseudoObservations(NamedTuple):
@@ -45,10 +59,3 @@ class PseudoObservations(NamedTuple):
 def multiply(parts: Sequence[Potentials]) -> Potentials:
     constants, gradients, rows = zip(*parts)
     return Potentials(sum(constants[1:], constants[0]), sum(gradients[1:], gradients[0]), jnp.concatenate(rows, -2))
-
-
-def overlay(one: Potentials, other: Potentials) -> Potentials:
-    """`multiply` for potentials that are never both nonzero at a step, and so can share their rows."""
-    count = max(one.rows.shape[-2], other.rows.shape[-2])
-    rows = [jnp.pad(x.rows, ((0, 0), (0, 0), (0, count - x.rows.shape[-2]), (0, 0))) for x in (one, other)]
-    return Potentials(one.constant + other.constant, one.gradient + other.gradient, rows[0] + rows[1])

@@ -1,10 +1,10 @@
-"""The smoother, by backward filtering and forward sampling.
+"""The smoother's backward pass, which is a Riccati recursion.
 
-Square roots are carried throughout, so noise scales that differ by many orders of magnitude survive float32.
+Square roots are carried throughout, so noise scales that differ by many orders of magnitude survive float32. Each step
+must triangularise its latent values' columns. How the rows that are left are kept few depends on the state's shape.
 """
 
-import math
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,125 +12,112 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_vkf.solvers.information import Eliminated, Message, backward_step, conditional_of, latents_first
-from numpyro_vkf.solvers.linalg import cholesky_of_sum, log_diagonal, matmul, matvec
+from numpyro_vkf.solvers.linalg import WIDE, eliminate, triangularise
 from numpyro_vkf.solvers.parallel import associative_scan, combine, either, scan_elements
+from numpyro_vkf.solvers.path import GaussianPath
 from numpyro_vkf.solvers.potentials import Potentials, Transition
 
+_FEW_ROWS = 1 / 8  # of the state's size: a step with no more than that does not repay a whole factorisation
 
-class GaussianPath(NamedTuple):
-    """A path's posterior, as forward conditionals whose scales are upper triangular.
 
-    w[0] = first_shift + first_scale ε, and then u[t] = shift + gain s[t] + scale ε, with ε standard normal.
-    """
+class Messages(NamedTuple):
+    """What the later steps say of each step's next state s: slope·s - |chol s|² / 2, and the `static` rows of each."""
 
-    transition: Transition
-    first_shift: Array  # (series, d)
-    first_scale: Array  # (series, d, d)
-    shift: Array  # (steps - 1, series, m)
-    gain: Array  # (steps - 1, series, m, n)
-    scale: Array  # (steps - 1, series, m, m)
-
-    @staticmethod
-    def series_axes() -> "GaussianPath":
-        """The axis of each field that runs over the series."""
-        return GaussianPath(1, 0, 0, 1, 1, 1)  # type: ignore[arg-type]
-
-    def offsets(self, noise: Array | None = None) -> Array:
-        """What is added to each pair before any feedback, for `noise` (steps, series, d), or else for the mean."""
-        states, first, latents = self.gain.shape[-1], self.first_shift, self.shift
-        if noise is not None:
-            first = first + matvec(self.first_scale, noise[0])
-            latents = latents + matvec(self.scale, noise[1:, :, states:])
-        return jnp.concatenate([first[None], jnp.pad(latents, ((0, 0), (0, 0), (states, 0)))])
-
-    def sample(self, noise: Array) -> Array:
-        """The path (steps, series, d) for standard normal `noise` of that shape."""
-        return sample_forward(self.transition, self.gain, self.offsets(noise))
-
-    def mean(self) -> Array:
-        return sample_forward(self.transition, self.gain, self.offsets())
-
-    def centred(self) -> "GaussianPath":
-        """With a mean of zero."""
-        transition = self.transition._replace(offset=0 * self.transition.offset)
-        return self._replace(transition=transition, first_shift=0 * self.first_shift, shift=0 * self.shift)
-
-    def log_scales(self) -> Array:
-        """The log scale of each component's noise: (steps, series, d), and zero where it holds a state."""
-        later = jnp.pad(log_diagonal(self.scale), ((0, 0), (0, 0), (self.gain.shape[-1], 0)))
-        return jnp.concatenate([log_diagonal(self.first_scale)[None], later])
-
-    def marginal_cholesky(self) -> Array:
-        """L (steps, series, d, d), such that each pair's covariance is L Lᵀ. The last m columns are its own noise."""
-        feedback, from_latents = _closed_loop(self.transition, self.gain)
-        first = cholesky_of_sum(matmul(self.transition.matrix[0], self.first_scale))
-        own = matmul(from_latents, self.scale)
-        previous = _propagate(lambda a, chol, noise: cholesky_of_sum(matmul(a, chol), noise), first, feedback, own)
-        later = jnp.block([[previous, jnp.zeros_like(self.gain).mT], [matmul(self.gain, previous), self.scale]])
-        return jnp.concatenate([self.first_scale[None], later])
+    slope: Array  # (steps, series, n)
+    chol: Array  # (steps, series, rows, n)
+    static: Array  # (steps, series, rows, k): what a step adds on the static components alone
 
 
 class Smoothed(NamedTuple):
     posterior: GaussianPath
     log_evidence: Array  # (series,)
-    messages: Message  # (steps, series, ...): what the later steps say of each step's next state
+    messages: Messages
 
 
-def smooth(potentials: Potentials, transition: Transition) -> Smoothed:
-    """One backward pass of the information filter, which is a Riccati recursion."""
+_Pass = tuple[Messages, Eliminated]
+
+
+def _joined(first: Message, later: Message, static: Array | None = None) -> Messages:
+    slope, chol = jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), first, later)
+    static = jnp.zeros((*later[0].shape[:2], 0, 0)) if static is None else static
+    return Messages(slope, chol, jnp.pad(static, ((1, 0), (0, 0), (0, 0), (0, 0))))
+
+
+def _nothing(transition: Transition, rows: int) -> Message:
+    _, series, states = transition.offset.shape
+    return jnp.zeros((series, states)), jnp.zeros((series, rows, states))
+
+
+def _factorising_each_step(potentials: Potentials, transition: Transition) -> _Pass:
     length, series, states, size = transition.matrix.shape
-    first, rest = (jax.tree.map(lambda x, i=index: x[i], (potentials, transition)) for index in (0, slice(1, None)))
-    steps, nothing = latents_first(*rest), (jnp.zeros((series, states)), jnp.zeros((series, states, states)))
+    steps, nothing = latents_first(potentials, transition), _nothing(transition, states)
 
-    def sequential() -> tuple[Message, Message, Eliminated]:
+    def sequential() -> _Pass:
         def step_back(later: Message, step: tuple[Potentials, Transition]) -> tuple[Message, tuple]:
             earlier, eliminated = backward_step(later, *step, size - states)
             return earlier, (later, eliminated)
 
-        last, (later, eliminated) = lax.scan(step_back, nothing, steps, reverse=True)
-        return last, later, eliminated
+        first, (later, eliminated) = lax.scan(step_back, nothing, steps, reverse=True)
+        return _joined(first, later), eliminated
 
-    def parallel() -> tuple[Message, Message, Eliminated]:
-        messages = associative_scan(combine, scan_elements(*rest), reverse=True)[-2:]
+    def parallel() -> _Pass:
+        messages = associative_scan(combine, scan_elements(potentials, transition), reverse=True)[-2:]
         later = jax.tree.map(lambda x, end: jnp.concatenate([x[1:], end[None]]), messages, nothing)
-        return jax.tree.map(lambda x: x[0], messages), later, backward_step(later, *steps, size - states)[1]
+        return _joined(jax.tree.map(lambda x: x[0], messages), later), backward_step(later, *steps, size - states)[1]
 
-    last, later, eliminated = either(length, series * size**2, sequential, parallel)
-    messages = jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), last, later)
-    each, opening = conditional_of(eliminated), conditional_of(backward_step(last, first[0], first[1], size)[1])
+    return either(length + 1, series * size**2, sequential, parallel)
+
+
+def _factorising_now_and_then(potentials: Potentials, transition: Transition) -> _Pass:
+    """For a wide state with few rows a step, as in a long season. The rows pile up between factorisations."""
+    length, _, states, size = transition.matrix.shape
+    growth = potentials.rows.shape[-2] - (size - states)
+    period = states // (4 * max(growth, 1))
+    room = period * growth
+
+    def compressed(chol: Array) -> Array:
+        return jnp.pad(triangularise(chol), ((0, 0), (0, room), (0, 0)))
+
+    @partial(jax.checkpoint, prevent_cse=False)  # to take a step again is quicker than to store all that it made
+    def step_back(later: Message, step: tuple) -> tuple[Message, tuple]:
+        (slope, chol), eliminated = backward_step(later, *step[:2], size - states, eliminate)
+        return (slope, lax.cond(step[2], compressed, jnp.asarray, chol[:, : states + room])), (later, eliminated)
+
+    steps = *latents_first(potentials, transition), jnp.arange(length) % period == 0
+    first, (later, eliminated) = lax.scan(step_back, _nothing(transition, states + room), steps, reverse=True)
+    return _joined(first, later), eliminated
+
+
+def _setting_static_rows_aside(potentials: Potentials, transition: Transition) -> _Pass:
+    """Rows on the static components alone wait for time 0, which factorises them all at once."""
+    (*_, moving, size), count = transition.matrix.shape, transition.num_static
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def step_back(later: Message, step: tuple[Potentials, Transition]) -> tuple[Message, tuple]:
+        (slope, rows), eliminated = backward_step(later, *step, size - moving - count, eliminate)
+        chol, static = eliminate(jnp.roll(rows, -count, -1), moving)
+        return (slope, jnp.roll(chol, count, -1)), (later, static, eliminated)
+
+    steps = latents_first(potentials, transition)
+    first, (later, static, eliminated) = lax.scan(step_back, _nothing(transition, moving), steps, reverse=True)
+    return _joined(first, later, static), eliminated
+
+
+def smooth(first: Potentials, later: Potentials, transition: Transition) -> Smoothed:
+    """`first` are the potentials of time 0, and `later` those of the other steps."""
+    (_, series, states), size = transition.offset.shape, transition.matrix.shape[-1]
+    start, onwards = (jax.tree.map(lambda x, i=index: x[i], transition) for index in (0, slice(1, None)))
+    if count := transition.num_static:
+        messages, eliminated = _setting_static_rows_aside(later, onwards)
+        static = jnp.pad(
+            messages.static[1:].swapaxes(0, 1).reshape(series, -1, count), ((0, 0), (0, 0), (0, size - count))
+        )
+        first = first._replace(rows=jnp.concatenate([first.rows, static], -2))
+    elif size > WIDE and later.rows.shape[-2] <= _FEW_ROWS * states:
+        messages, eliminated = _factorising_now_and_then(later, onwards)
+    else:
+        messages, eliminated = _factorising_each_step(later, onwards)
+    each = conditional_of(eliminated)
+    opening = conditional_of(backward_step((messages.slope[0], messages.chol[0]), first, start, size)[1])
     posterior = GaussianPath(transition, opening.shift, opening.scale, each.shift, each.gain, each.scale)
     return Smoothed(posterior, opening.log_evidence + each.log_evidence.sum(0), messages)
-
-
-def _propagate(move: Callable[[Array, Array, Array], Array], first: Array, feedback: Array, pushes: Array) -> Array:
-    """x[0] = first and x[t + 1] = move(feedback[t], x[t], pushes[t]), for a linear `move`. The last is left out."""
-
-    def sequential() -> Array:
-        return lax.scan(lambda x, step: (move(step[0], x, step[1]), x), first, (feedback, pushes))[1]
-
-    def parallel() -> Array:
-        def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-            return matmul(later[0], earlier[0]), move(later[0], earlier[1], later[1])
-
-        added = move(0 * feedback[:-1], first, pushes[:-1])  # each push in the shape of x
-        elements = jnp.roll(feedback, 1, 0).at[0].set(0), jnp.concatenate([first[None], added])
-        return associative_scan(compose, elements)[1]
-
-    return either(len(feedback), 4 * math.prod(feedback.shape[1:]), sequential, parallel)
-
-
-def _closed_loop(transition: Transition, gain: Array) -> tuple[Array, Array]:
-    """How the next state responds to the previous one under the feedback `gain`, and to the step's latent values."""
-    states = gain.shape[-1]
-    from_state, from_latents = transition.matrix[1:, ..., :states], transition.matrix[1:, ..., states:]
-    return from_state + matmul(from_latents, gain), from_latents
-
-
-def sample_forward(transition: Transition, gain: Array, offsets: Array) -> Array:
-    """The pairs (steps, series, d) that follow from w[0] = offsets[0] and u[t] = offsets[t] + gain s[t]."""
-    states = gain.shape[-1]
-    pushes = matvec(transition.matrix, offsets) + transition.offset
-    feedback = _closed_loop(transition, gain)[0]
-    previous = _propagate(lambda matrix, state, push: matvec(matrix, state) + push, pushes[0], feedback, pushes[1:])
-    pairs = jnp.concatenate([previous, offsets[1:, :, states:] + matvec(gain, previous)], -1)
-    return jnp.concatenate([offsets[:1], pairs])

@@ -15,6 +15,7 @@ from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.approximation.linearisation import Target
 from numpyro_vkf.approximation.newton import FROM_NEARBY, LinearisationPoint
 from numpyro_vkf.approximation.nonlinear_params import with_nonlinear_params
+from numpyro_vkf.approximation.response import Response, respond
 from numpyro_vkf.outputs import Globals
 from numpyro_vkf.runtime.compiling import jit_for, jit_once
 from numpyro_vkf.runtime.eager import eagerly
@@ -24,8 +25,16 @@ from numpyro_vkf.solvers.linalg import log_diagonal
 from numpyro_vkf.ssm import StateSpaceModel
 from numpyro_vkf.variational.encoders.base import Encoder, Observed, Weights
 from numpyro_vkf.variational.flow import GlobalPosterior
-from numpyro_vkf.variational.misfit import NoiseShape
-from numpyro_vkf.variational.path import Conditional, DrawnPath, condition, draw_path, refit_gaussian
+from numpyro_vkf.variational.misfit import Misfit, NoiseShape
+from numpyro_vkf.variational.path import (
+    Conditional,
+    DrawnPath,
+    StoredGaussian,
+    condition,
+    condition_on_stored,
+    draw_path,
+    refit_gaussian,
+)
 
 _CHUNK_ELEMENTS = 2**18  # of pair covariances held at once
 _FOLLOW_GLOBALS = SolverOptions(10, 0.3)
@@ -46,6 +55,14 @@ class ResamplingPlan(NamedTuple):
     blocks: Array  # (series,): how many stretches of time choose apart
 
 
+class Stored(NamedTuple):
+    """What is worked out once for a data set. Each draw refits a part that is None."""
+
+    gaussian: StoredGaussian | None = None  # of the path
+    response: Response | None = None  # of the nonlinear per-series parameters to the globals
+    shape: NoiseShape | None = None  # for that Gaussian, while the encoder's weights stay as they are
+
+
 @jit_for(1, static_argnums=[1])
 def _unravel(vector: Array, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Globals:
     return ravel_pytree({name: jnp.zeros(shape) for name, shape in shapes})[1](vector)
@@ -64,6 +81,7 @@ class Variational:
     global_shapes: tuple[tuple[str, tuple[int, ...]], ...] = field(metadata={"static": True})
     first_series: Any = 0  # where these series begin, if they are a chunk of more
     plan: ResamplingPlan | None = None  # None for one path to a draw
+    stored: Stored = Stored()  # noqa: RUF009
 
     @property
     def centre(self) -> Array:
@@ -107,6 +125,11 @@ class Variational:
         """With `extra` in place of the likelihood. Without, it is the model's own density."""
         target = Target(self.ssm if extra is None else self.ssm.without_observations(), self.named(vector), extra)
         return target if nonlinear is None else with_nonlinear_params(target, nonlinear)
+
+    @property
+    def bare(self) -> "Variational":
+        """For code that needs neither a plan nor what is stored, and is then compiled once whatever they are."""
+        return replace(self, plan=None, stored=Stored())
 
     def for_filter(self) -> "Variational":
         """A filter cannot know that a series has ended."""
@@ -199,8 +222,10 @@ def _draw_vector(q: Variational, noise: Array) -> tuple[Array, Array, PseudoObse
 
 
 def draw_globals(q: Variational, approximation: Approximation, noise: Array) -> GlobalsDraw:
-    vector, log_density, extra = _draw_vector(q, noise)
-    if approximation.nonlinear_params is not None and (target := q.target_with(vector, extra)).globals_:
+    vector, log_density, extra = _draw_vector(q.bare, noise)
+    if q.stored.response is not None:
+        approximation = approximation._replace(nonlinear_params=respond(q.stored.response, vector))
+    elif approximation.nonlinear_params is not None and (target := q.target_with(vector, extra)).globals_:
         approximation, _ = approximation.refit(lax.stop_gradient(target), _FOLLOW_GLOBALS)
     return GlobalsDraw(vector, log_density, extra, approximation)
 
@@ -220,15 +245,30 @@ def draw_nonlinear_params(q: Variational, approximation: Approximation, noise: A
 def _condition(q: Variational, target: Target, point: LinearisationPoint) -> tuple[Conditional, NoiseShape | None]:
     conditional = condition(target, point)
     misfit = conditional.misfit
-    return conditional, None if misfit is None else q.encoder.noise_shape(q.learned.encoder, misfit)
+    return conditional, None if misfit is None else _noise_shape(q, misfit)
+
+
+@jit_once
+def _noise_shape(q: Variational, misfit: Misfit) -> NoiseShape | None:
+    return q.encoder.noise_shape(q.learned.encoder, misfit)
+
+
+def with_noise_shape(q: Variational) -> Variational:
+    """With the encoder's output for a stored Gaussian stored too."""
+    if q.stored.gaussian is None or q.stored.shape is not None:
+        return q
+    return replace(q, stored=q.stored._replace(shape=_noise_shape(q.bare, q.stored.gaussian.misfit)))
 
 
 def draw_series(q: Variational, shared: GlobalsDraw, noise: Noise, options: SolverOptions = FROM_NEARBY) -> Draw:
     """The draw for `noise`, whose globals are `shared`."""
-    nonlinear_params, log_density = draw_nonlinear_params(q, shared.approximation, noise.nonlinear_params)
+    nonlinear_params, log_density = draw_nonlinear_params(q.bare, shared.approximation, noise.nonlinear_params)
     target = q.target_with(shared.vector, shared.extra, nonlinear_params)
-    point = refit_gaussian(target, shared.approximation.point, options)
-    return Draw(noise, shared, SeriesDraw(nonlinear_params, log_density, *_condition(q, target, point)))
+    if q.stored.gaussian is None:
+        conditional, shape = _condition(q.bare, target, refit_gaussian(target, shared.approximation.point, options))
+    else:
+        conditional, shape = condition_on_stored(target, q.stored.gaussian), with_noise_shape(q).stored.shape
+    return Draw(noise, shared, SeriesDraw(nonlinear_params, log_density, conditional, shape))
 
 
 def sampler(

@@ -60,7 +60,7 @@ def _objective(q: Variational, key: Array) -> Array:
     filtered, path, covariances, *_ = iterated_filter(held, held.ssm.prior_path(held.globals_))
 
     # With their predictions held, all steps can be taken again at once, this time with a gradient.
-    potentials, transition = linearise(target, path, covariances).linear
+    potentials, transition, _ = linearise(target, path, covariances).linear
     before = jax.vmap(predict)(filtered._replace(mean=filtered.mean - path), transition)
     later = jax.vmap(update)(jax.tree.map(lambda x: x[:-1], before), jax.tree.map(lambda x: x[1:], potentials))
     later = later._replace(mean=path[1:] + later.mean)

@@ -8,10 +8,13 @@ from jax import Array, lax
 
 from numpyro_vkf.approximation.linearisation import LinearisedModel, Target, linearise
 from numpyro_vkf.approximation.newton import LinearisationPoint, fit_gaussian
+from numpyro_vkf.approximation.quadrature import Quadratic
 from numpyro_vkf.approximation.rollout import sample_path
 from numpyro_vkf.approximation.second_order import second_order
+from numpyro_vkf.program.sources import joined
+from numpyro_vkf.runtime.compiling import jit_once
 from numpyro_vkf.runtime.loops import SolverOptions
-from numpyro_vkf.solvers import HALF_LOG_TWO_PI, GaussianPath, Message
+from numpyro_vkf.solvers import HALF_LOG_TWO_PI, GaussianPath, Messages
 from numpyro_vkf.solvers.linalg import cholesky_pair, diagonal, matmul, matvec, squared_norm, total, vecmat
 from numpyro_vkf.variational.misfit import FEATURES, Misfit, NoiseShape
 
@@ -20,7 +23,15 @@ class Conditional(NamedTuple):
     origin: Array  # the path that the model was linearised around
     gaussian: GaussianPath  # of the deviation from it
     misfit: Misfit | None  # None where the Gaussian is exact
-    messages: Message | None = None  # as in `Smoothed`, where there is a misfit and a state
+    messages: Messages | None = None  # where there is a misfit and a state
+
+
+class StoredGaussian(NamedTuple):
+    """What draws share, where one Newton step from the centre's Gaussian is enough for each."""
+
+    point: LinearisationPoint  # without its `chols`
+    quadratics: dict[str, Quadratic]  # of the terms that read no global and no nonlinear per-series parameter
+    misfit: Misfit
 
 
 class DrawnPath(NamedTuple):
@@ -31,7 +42,9 @@ class DrawnPath(NamedTuple):
 
 def refit_gaussian(target: Target, point: LinearisationPoint, options: SolverOptions) -> LinearisationPoint:
     """The linearisation point for `target`, from one for nearby globals. Any point suits a linear-Gaussian model."""
-    if target.ssm.is_linear_gaussian or (not target.globals_ and target.extra is None):
+    if target.ssm.is_linear_gaussian:
+        return point.without_chols()
+    if not target.globals_ and target.extra is None:
         return point
     return fit_gaussian(*lax.stop_gradient((target, point)), options)
 
@@ -46,6 +59,25 @@ def condition(target: Target, point: LinearisationPoint) -> Conditional:
     pull = _curvature_pull(*fixed)
     posterior, _, messages = linearised.linear.shifted(pull).smooth()
     return Conditional(point.path, posterior, _misfit(*fixed, pull), None if target.ssm.is_dense else messages)
+
+
+@jit_once
+def store(target: Target, point: LinearisationPoint) -> StoredGaussian:
+    """For a model that is not curved."""
+    linearised, sources = linearise(target, point.path, point.covariances), target.ssm.program.sources.densities
+    fixed = [name for name in point.covariances if joined(sources[name]).isdisjoint(target.globals_)]
+    quadratics = {name: linearised.quadratics[name] for name in fixed}
+    return StoredGaussian(
+        point.without_chols(), quadratics, _misfit(target, linearised, point, jnp.zeros_like(point.path))
+    )
+
+
+@jit_once
+def condition_on_stored(target: Target, stored: StoredGaussian) -> Conditional:
+    """As `condition`, in one Riccati pass."""
+    point, quadratics, misfit = stored
+    posterior, _, messages = linearise(target, point.path, point.covariances, quadratics).linear.smooth()
+    return Conditional(point.path, posterior, misfit, None if target.ssm.is_dense else messages)
 
 
 def _curvature_pull(target: Target, linearised: LinearisedModel, point: LinearisationPoint) -> Array:

@@ -72,7 +72,7 @@ def _spread(q: Variational, approximation: Approximation) -> _Spread | None:
 
     def pilot(seed: Any) -> Array:
         key = jax.random.key(2**30 + seed)
-        return _pilot(q, sample(standard_noise(q, key)), key)
+        return _pilot(q.bare, sample(standard_noise(q.bare, key)), key)
 
     if is_concrete((q, approximation)):  # a loop in Python reuses what `svi.init` compiled
         total: Any = sum(fetched(pilot(seed)) for seed in range(count))
@@ -85,7 +85,7 @@ def _has_shared_unknowns(q: Variational) -> bool:
     return bool(q.centre.size or q.learned.model_params)
 
 
-def _plan(q: Variational, spread: _Spread) -> ResamplingPlan:
+def _plan(q: Variational, spread: _Spread, is_new_data: bool = False) -> ResamplingPlan:
     (steps, series, size), xp = q.ssm.shape, np if is_on_host(spread) else jnp
     variance = xp.broadcast_to(xp.asarray(spread.variance), series)
     caution = _UNSEEN if q.ssm.has_heavy_tails else 1
@@ -95,7 +95,7 @@ def _plan(q: Variational, spread: _Spread) -> ResamplingPlan:
         math.ceil(steps / _LONGEST_BLOCK), 1 + steps // shortest
     )
     # The pull on the globals grows with the divergence of all the series, and their sds shrink as the root of the data.
-    sharing = series * q.ssm.scale if _has_shared_unknowns(q) else 1
+    sharing = series * q.ssm.scale if _has_shared_unknowns(q) and not is_new_data else 1
     tolerated = _TOLERATED * math.sqrt((size * _DENSE_SHARE**2 if q.ssm.is_dense else steps) / sharing)
     paths = blocks * xp.expm1((caution * variance / blocks).clip(max=10)) / tolerated
     # What blocks cannot split up takes more paths.
@@ -105,12 +105,12 @@ def _plan(q: Variational, spread: _Spread) -> ResamplingPlan:
     return ResamplingPlan(rounds.astype("int32"), blocks)
 
 
-def planned(q: Variational, approximation: Approximation) -> Variational:
+def planned(q: Variational, approximation: Approximation, is_new_data: bool = False) -> Variational:
     """q with a plan for these data. It has none if no series needs one, so that nothing more is compiled."""
     with eagerly((q, approximation)):
         if (spread := _spread(q, approximation)) is None:
             return q
-        plan = _plan(q, spread)
+        plan = _plan(q, spread, is_new_data)
     return q if is_on_host(plan) and not plan.rounds.any() else replace(q, plan=plan)
 
 

@@ -22,8 +22,8 @@ from numpyro_vkf.variational.weighting import log_weights_of, prior_log_weight
 Sites = dict[str, Any]
 
 GROUP = 16  # draws of the globals that share the rest of their noise, so that its errors cancel between their weights
-_LARGEST_BATCH, _NUMBERS_IN_BATCH = 512, 2**24
-_NUMBERS_ON_DEVICE = 2**26  # in all the draws; more stay on the host
+_LARGEST_BATCH = 512
+_NUMBERS_ON_DEVICE = 2**26  # in a batch, and in all the draws; more stay on the host
 
 
 class Seeds(NamedTuple):
@@ -83,7 +83,7 @@ def _row(seeds: Seeds, index: int) -> Seeds:
 def _batch_size(q: Variational, count: int) -> int:
     shapes = q.ssm.program.shapes.values
     numbers = sum(x.size for x in jax.tree.leaves([shapes[name] for name in q.ssm.reported]))
-    largest = min(_LARGEST_BATCH, max(1, _NUMBERS_IN_BATCH // max(numbers, 1)))
+    largest = min(_LARGEST_BATCH, max(1, _NUMBERS_ON_DEVICE // max(numbers, 1)))
     return math.ceil(count / math.ceil(count / largest))
 
 
@@ -128,7 +128,10 @@ def finite_draws(
 ) -> Sites:
     """What `keep` takes from independent draws, or from antithetic pairs, which pin a median down far better."""
     seeds = _seeds(key, count, _batch_size(q, count), antithetic, 1)
-    if is_on_host((q, approximation, seeds)):
+    if len(seeds.sign) == 1:
+        draws, _, has_nan = _draw_batch(q, approximation, _row(seeds, 0), count, False)
+        draws = keep(draws)
+    elif is_on_host((q, approximation, seeds)):
         batches = _batches(q, approximation, seeds, count, False)
         draws, has_nan = _gathered(((keep(jax.device_get(x.sites)), x.has_nan) for x in batches), count)
         if sum(x.size for x in jax.tree.leaves(draws)) <= _NUMBERS_ON_DEVICE:

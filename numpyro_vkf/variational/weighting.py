@@ -62,8 +62,11 @@ def incremental_log_weights(q: Variational, draw: Draw, is_first: Any) -> Array:
         return cells
     move = drawn.move if q.ssm.has_affine_transition else drawn.path - origin
     next_state = jnp.roll(move[..., : q.ssm.state_dim], -1, 0)  # the last message is empty
-    surprise = 0.5 * squared_norm(matvec(messages[1], next_state))
-    ahead = total(messages[0] * next_state) - surprise
+    surprise = 0.5 * squared_norm(matvec(messages.chol, next_state))
+    ahead = total(messages.slope * next_state) - surprise
+    if count := messages.static.shape[-1]:  # time 0 chooses those components, and answers for all that is expected
+        expected = 0.5 * squared_norm(matvec(messages.static, move[0, :, :count]))
+        cells = (cells + expected).at[0].add(-expected.sum(0))
     # Heavy tails let a path recover from a wild state more cheaply than was expected. That is no merit of a stretch
     # which only inherits the state. In a typical state the surprise is under half the state's size.
     unearned = jnp.roll(jnp.maximum(surprise - q.ssm.state_dim - 1, 0), 1, 0)
