@@ -5,7 +5,6 @@
 It needs the `bench` extra. Every side knows the model's parameters, and gives means and variances.
 """
 
-import argparse
 import dataclasses
 from functools import partial
 from typing import Any
@@ -21,7 +20,7 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import SVI, Trace_ELBO
 
 from benchmarks.scalar_models import CASES, Case
-from benchmarks.timing import race, rms_error
+from benchmarks.timing import race, rms_error, run_parts
 from numpyro_vkf import AutoVKF
 from numpyro_vkf.reference import kalman_filter
 
@@ -186,8 +185,4 @@ def one_update(kind: str, model: Case) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (linear, volatility, update)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    for name in parser.parse_args().parts:
-        parts[name]()
+    run_parts(__doc__, linear, volatility, update)

@@ -1,5 +1,6 @@
 """Times rivals in turns, so that a busy machine slows them alike."""
 
+import argparse
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,3 +27,12 @@ def race(jobs: dict[str, Callable[[], Any]], rounds: int, repeats: int = 1) -> t
 def rms_error(mean: Any, exact: Any) -> float:
     """In the exact sds."""
     return float(np.sqrt(np.mean(((np.reshape(mean, exact.mean.shape) - exact.mean) / exact.sd) ** 2)))
+
+
+def run_parts(description: str | None, *parts: Callable[[], None]) -> None:
+    """Those that the command line names, or else all."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(by_name))
+    for name in parser.parse_args().parts:
+        by_name[name]()

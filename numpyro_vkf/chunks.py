@@ -29,13 +29,18 @@ class Chunks(NamedTuple):
     total: int
     size: int
 
+    @property
+    def num_series(self) -> int:
+        """In all the chunks, counting the members of any inner plates."""
+        return self.ssm.shape[1] * self.total // self.size
+
     def join(self, job: Callable[[int, Arguments], Any], axes_of: Callable[[Any, StateSpaceModel], Any] | None) -> Any:
         """Gather on the host what `job` gives for each chunk's first series and arguments.
 
         `axes_of` gives the series' axis in each leaf of a result. By default those are sites, after one more axis.
         """
         joined: list[np.ndarray] = []
-        for first in with_progress(range(0, self.total, self.size), " chunks of series"):
+        for first in with_progress(range(0, self.total, self.size), "chunk of series"):
             first = min(first, self.total - self.size)  # the last one overlaps, so that one compiled program serves all
             result = jax.device_get(job(first, self.arguments.at(self.axes, np.arange(first, first + self.size))))
             if axes_of is None:

@@ -85,6 +85,24 @@ def unwrap(fn: Any) -> tuple[Any, Any]:
     return fn, mask
 
 
+def with_numbers_as_data(fn: Any) -> Any:
+    """A prior whose plain numbers are arrays, so that editing them compiles nothing.
+
+    Only NumPyro's own continuous families are rebuilt. A class of the user's may lose attributes on the way.
+    """
+    numbers = [leaf for leaf in jax.tree.leaves(fn) if type(leaf) in (int, float)]
+    if not numbers or not _is_numpyros(fn) or fn.support.is_discrete:
+        return fn
+    with jax.core.eval_context():
+        return jax.tree.map(lambda x: jax.device_put(float(x)) if type(x) in (int, float) else x, fn)
+
+
+def _is_numpyros(fn: Any) -> bool:
+    parts = [fn, *getattr(fn, "transforms", ())]
+    is_own = all(type(part).__module__.startswith("numpyro.") for part in parts)
+    return is_own and all(_is_numpyros(inner) for _, inner in inner_distributions(fn))
+
+
 def observed_density(fn: Any, mask: Any, value: Array, scale: Any) -> Density:
     if mask is not True and not isinstance(fn, dist.Unit):
         seen = jnp.reshape(mask, jnp.shape(mask) + (1,) * fn.event_dim)

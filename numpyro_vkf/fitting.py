@@ -1,13 +1,14 @@
 """`fit`: from a model and its data to draws that can be trusted, with no decision left to the user."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from numpyro.infer.svi import SVIState
 
 from numpyro_vkf.argument_checks import require_model_args, require_params
 from numpyro_vkf.diagnostics.checking import judge
@@ -20,12 +21,14 @@ from numpyro_vkf.diagnostics.tails import has_long_tail
 from numpyro_vkf.diagnostics.trees import Groups, build_tree, describer
 from numpyro_vkf.diagnostics.weights import weigh
 from numpyro_vkf.errors import InferenceError
+from numpyro_vkf.frontend.parser import DataSet
 from numpyro_vkf.guide import AutoVKF, with_params
-from numpyro_vkf.runtime.progress import Status
-from numpyro_vkf.training import Trainer
+from numpyro_vkf.runtime.progress import working
+from numpyro_vkf.training import Start, Trainer, train_parsed
 from numpyro_vkf.variational.matching import matched_to
 from numpyro_vkf.variational.params import Params
 from numpyro_vkf.variational.sampling import count_nans, require_numbers
+from numpyro_vkf.variational.whitening import whitening_from
 
 _CHECKED_DRAWS = 1000
 _CHAINS, _SHORTEST_CHAIN = 4, 500
@@ -91,6 +94,16 @@ class FitResult:
         )
 
 
+def _stages(guide: AutoVKF, trainer: Trainer, state: SVIState, data: DataSet) -> Iterator[tuple[dict, np.ndarray]]:
+    """The params after each stage of training, and its losses. Where it can, it takes the step that fits share."""
+    prototype, metadata, params = guide.prototype, data.traced.metadata, trainer.svi.get_params(state)
+    if prototype is None or metadata.named("param") or metadata.subsampled or prototype.digest != data.traced.digest:
+        return ((dict(trainer.svi.get_params(state)), losses) for state, losses in trainer.stages(state))
+    whitenings = {name: whitening_from(x) for name, x in trainer.svi.optim.get_params(state.optim_state).items()}
+    start = Start(data, with_params(guide, params).names, params, whitenings, prototype.approximation, prototype.stored)
+    return train_parsed(start, state.rng_key)
+
+
 def _refined(fit: Fit, key: Array, count: int) -> tuple[Groups, np.ndarray, dict[str, Any]]:
     """MCMC draws, their unconstrained globals (draws, p), and how well the chains mixed."""
     describe, each = describer(fit), -(-count // _CHAINS)
@@ -146,17 +159,16 @@ def fit(
     def fit_of(params: Params) -> Fit:
         return find_fit(guide, params, model_args, kwargs, False, max(num_draws, _CHAINS * _SHORTEST_CHAIN), True)
 
-    with Status("reading the model, and finding where to start", progress_bar) as status:
+    with working("reading the model, and finding where to start", at_once=True, is_shown=progress_bar) as status:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*discrete latent")  # the guide draws regimes exactly
             state = trainer.svi.init(training_key, *model_args, init_params=init_params, **kwargs)
-        fit_of(trainer.svi.get_params(state))  # refuses what is too large before any time is spent on it
+        found = fit_of(trainer.svi.get_params(state))  # refuses what is too large before any time is spent on it
         status.show("compiling the training step")
         losses = []
-        for state, stage in trainer.stages(state):  # noqa: B007, B020
+        for params, stage in _stages(guide, trainer, state, found.data):  # noqa: B007
             losses.append(stage)
             status.show(f"training, step {sum(map(len, losses)):,}, loss {np.median(stage):.2f}")
-        params = dict(trainer.svi.get_params(state))
 
         status.show("checking the fit")
         report, is_tight, about_the_model = judge(found := fit_of(params), check_key, _CHECKED_DRAWS)
@@ -176,8 +188,8 @@ def fit(
             rows = [(what, text, is_fine or what.startswith("Weights")) for what, text, is_fine in report.rows]
             report = replace(report, problems=about_the_model, rows=[*rows, ("MCMC", mixed, True)])
             if (flow := found.q.learned.globals_) is not None:
-                matched = zip(with_params(guide, params).names.flow.values(), matched_to(flow, vectors))
-                params |= {name: value for name, value in matched if value is not None}
+                learned = found.q.learned._replace(globals_=matched_to(flow, vectors))
+                params |= with_params(guide, params).names.params(found.data.parsed, learned)
 
     draws = {name: x.reshape(-1, *x.shape[2:])[:num_draws] for name, x in groups["posterior"].items()}
     require_numbers(count_nans({name: draws[name] for name in found.data.parsed.roles}))

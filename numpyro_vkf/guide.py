@@ -25,6 +25,7 @@ from numpyro_vkf.posterior import SUMMARY_DRAWS, Posterior
 from numpyro_vkf.prototype import Prototype
 from numpyro_vkf.runtime.compiling import keep_products_precise
 from numpyro_vkf.runtime.eager import eagerly, is_concrete
+from numpyro_vkf.runtime.progress import working
 from numpyro_vkf.trained import Caches, Trained
 from numpyro_vkf.variational.encoders.base import Encoder
 from numpyro_vkf.variational.encoders.correction import CorrectionLSTM
@@ -101,6 +102,7 @@ class AutoVKF(AutoGuide):
         names = ParamNames(self.encoder, self.prefix)
         return Trained(self.parser, names, params, self.prototype, self.loaded, self._caches)
 
+    @working("reading the model, and finding where to start")
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         predicting, arguments = numpyro.get_mask() is False, Arguments.of(args, kwargs)
         trained = self._with(self._training_record(predicting))
@@ -202,6 +204,7 @@ class AutoVKF(AutoGuide):
         trained, arguments = self._with(params), Arguments.of(args, kwargs)
         return trained.posterior(trained.parse(trained.trace(arguments, self._batch(arguments)))).q
 
+    @working("drawing")
     def sample_posterior(
         self, rng_key: Array, params: Params, /, *args: Any, sample_shape: tuple[int, ...] = (), **kwargs: Any
     ) -> dict[str, Array]:
@@ -221,6 +224,7 @@ class AutoVKF(AutoGuide):
         draws = trained.by_chunk(job, traced, rng_key)
         return _shaped(draws, sample_shape)
 
+    @working("drawing for quantiles")
     def quantiles(self, params: Params, quantiles: Sequence[float], /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """Elementwise quantiles of every site, of shape (len(quantiles), *site's shape), from fixed draws.
 
@@ -249,6 +253,7 @@ class AutoVKF(AutoGuide):
         """
         return jax.tree.map(lambda x: x[0], self.quantiles(params, [0.5], *args, **kwargs))
 
+    @working("filtering")
     def filter(self, params: Params, /, *args: Any, **kwargs: Any) -> Filtered:
         """The posterior of each step given the observations up to it, mixed over draws of the globals.
 
@@ -278,6 +283,7 @@ class AutoVKF(AutoGuide):
             raise ModelError("After `params`, `update` takes what `filter` or `update` returned, then the new data.")
         return trained.update(now.state, Arguments(args, kwargs), self.filter_quantiles)
 
+    @working("forecasting")
     def forecast(
         self,
         rng_key: Array,

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,13 +21,14 @@ from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
 from numpyro_vkf.frontend.parsing import Hints
 from numpyro_vkf.frontend.refusals import no_observations
 from numpyro_vkf.frontend.tracing import TracedModel
-from numpyro_vkf.online.forms import form_of
+from numpyro_vkf.online.forms import Form, form_of
 from numpyro_vkf.online.results import Filtered, FilterState, series_axes
 from numpyro_vkf.online.update import Updater
 from numpyro_vkf.posterior import Posterior
 from numpyro_vkf.prototype import Prototype
 from numpyro_vkf.runtime.cache import Cache
-from numpyro_vkf.runtime.eager import eagerly, is_concrete
+from numpyro_vkf.runtime.eager import eagerly, is_concrete, is_on_host
+from numpyro_vkf.runtime.progress import working
 from numpyro_vkf.variational.params import ParamNames, Params, from_params, require_same_supports
 from numpyro_vkf.variational.sampling import WeightedGlobals, weighted_globals
 from numpyro_vkf.verification import DRAWS, find_fault, raise_for
@@ -62,10 +63,10 @@ class Trained:
         return Hints(self.names.trained_globals(self.params), tuple(self.loaded.get("linear_params", ())))
 
     @property
-    def has_one_filter(self) -> bool:
-        """Whether the params are for a model with neither global sites nor nonlinear per-series parameters."""
+    def _filtered_at_once(self) -> int:
+        """More for a model with one filter, which has neither global sites nor nonlinear per-series parameters."""
         has_series_lstm = any(name.startswith(f"{self.names.prefix}_series_") for name in self.params)
-        return not (self.hints.globals_ or has_series_lstm)
+        return FILTERED_AT_ONCE * (1 if self.hints.globals_ or has_series_lstm else 16)
 
     def trace(self, arguments: Arguments, batch: Batch | None = None, predicting: bool = False) -> TracedModel:
         """The model on `arguments`, or on the training data if they hold no observations."""
@@ -183,7 +184,7 @@ class Trained:
             def job(part: TracedModel, _: int) -> Filtered:
                 return self.posterior(self.parse(part)).filter(levels, splits)
 
-            limit = FILTERED_AT_ONCE * (16 if self.has_one_filter else 1) // (32 if splits else 1)
+            limit = self._filtered_at_once // (32 if splits else 1)
             return self.by_chunk(job, traced, limit=limit, axes_of=series_axes)
 
         with suppress(SeveralModesError):
@@ -191,10 +192,31 @@ class Trained:
         return run(splits=True)
 
     def update(self, state: FilterState, piece: Arguments, levels: tuple[float, ...]) -> Filtered:
+        """A chunk of the series at a time, if the piece is large."""
         form = form_of(piece, (self.parser.model, self.names.encoder))
+        is_large = (numbers := sum(map(np.size, form.numbers))) > FILTERED_AT_ONCE and numbers > self._filtered_at_once
+        if not (is_large and is_on_host((self.params, state, piece))):
+            return self._update(state, piece, form, levels)
+        with working("updating the filter"), jax.core.eval_context():
+            chunks = None
+            with suppress(*MODEL_COMPLAINTS):  # a model that reads windows may not run on the piece alone
+                chunks = plan_chunks(self.parser, self.parser.trace(piece), self.hints, self._filtered_at_once)
+            if chunks is None or (held := state.predictions.pair.shape[2]) != chunks.num_series:
+                return self._update(state, piece, form, levels)
+
+            def job(first: int, part: Arguments) -> Filtered:
+                own = state.of_series(slice(*(held * n // chunks.total for n in (first, first + chunks.size))))
+                return self._update(own, part, form_of(part, (self.parser.model, self.names.encoder)), levels)
+
+            return chunks.join(job, series_axes)
+
+    def _update(self, state: FilterState, piece: Arguments, form: Form, levels: tuple[float, ...]) -> Filtered:
         hints = self.hints
-        key = form.structure, state.predictions.pair.shape, levels, hints
-        updater = self.caches.updaters.get(
-            key, lambda: Updater(self.parser, self.names, hints, levels, form, (self.params, state, piece))
-        )
-        return updater(self.params, state, piece, form)
+        with ExitStack() as first_call:
+
+            def prepare() -> Updater:
+                first_call.enter_context(working("preparing to update the filter"))
+                return Updater(self.parser, self.names, hints, levels, form, (self.params, state, piece))
+
+            updater = self.caches.updaters.get((form.structure, state.predictions.pair.shape, levels, hints), prepare)
+            return updater(self.params, state, piece, form)

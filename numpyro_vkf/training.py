@@ -1,15 +1,28 @@
 """The training loop of `fit` and `calibrate`: NumPyro's own `SVI`, at a rate that decays whenever the loss stalls."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import optax
 from jax import Array, lax
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.svi import SVIState
+
+from numpyro_vkf.approximation.gaussian import Approximation
+from numpyro_vkf.frontend.parser import DataSet
+from numpyro_vkf.guide import add_log_density
+from numpyro_vkf.variational.family import Learned, Stored, Variational, sampler, standard_noise
+from numpyro_vkf.variational.params import ParamNames, Params, from_params
+from numpyro_vkf.variational.planning import planned_for_training
+from numpyro_vkf.variational.resampling import resampled_log_weights
+from numpyro_vkf.variational.weighting import prior_log_weight
+from numpyro_vkf.variational.whitening import Whitening
 
 ADAM = optax.adam(0.01)
 
@@ -70,3 +83,55 @@ class Trainer:
                 has_stalled, before = before is not None and not is_falling(before, losses), losses
                 if has_stalled:
                     break
+
+
+class Start(NamedTuple):
+    """Where training begins on one data set, for a model that has no params of its own and takes no minibatches."""
+
+    data: DataSet
+    names: ParamNames
+    params: Params
+    whitenings: Mapping[str, Whitening]  # by param
+    approximation: Approximation
+    stored: Stored
+
+
+def _is_whitening(x: Any) -> bool:
+    return isinstance(x, Whitening)
+
+
+def _learned(whitenings: Learned, steps: Learned) -> Learned:
+    return jax.tree.map(Whitening.__call__, whitenings, steps, is_leaf=_is_whitening)
+
+
+def _parsed_guide(q: Variational | None, approximation: Approximation, whitenings: Learned) -> None:
+    """The guide and the model in one. With no q it only declares its params, which is all that `svi.init` needs."""
+    steps = numpyro.param("steps", jax.tree.map(Whitening.no_steps, whitenings, is_leaf=_is_whitening))
+    if q is None:
+        return
+    q, key = replace(q, learned=_learned(whitenings, steps)), numpyro.prng_key()
+    draw = sampler(q, approximation)(standard_noise(q.bare, key))
+    add_log_density("log_ratio", -prior_log_weight(q, draw) - resampled_log_weights(q, draw, key)[0].sum())
+
+
+@lru_cache(maxsize=4)
+def _parsed_trainer(optimiser: optax.GradientTransformation, structure: Hashable) -> Trainer:
+    """One for each `structure`, so that the compiled steps of only a few are kept."""
+    return Trainer(lambda *_: None, _parsed_guide, optimiser)
+
+
+def train_parsed(
+    start: Start, key: Array, optimiser: Any = ADAM, num_steps: int | None = None
+) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    """The params after each of `Trainer.stages`, and its losses.
+
+    The data, the priors' numbers and the start are all arguments of the step, so others of the same shapes share it.
+    """
+    data, names, params, whitenings, approximation, stored = start
+    q = planned_for_training(replace(from_params(data, params, names), stored=stored), params[names.variance])
+    whitenings = names.learned(data.parsed, {name: x for name, x in whitenings.items() if np.ndim(params[name])})
+    trainer = _parsed_trainer(optimiser, jax.tree.structure(q))
+    first = trainer.svi.init(key, None, approximation, whitenings)
+    for state, losses in trainer.stages(first, q, approximation, whitenings, num_steps=num_steps):
+        learned = _learned(whitenings, trainer.svi.get_params(state)["steps"])
+        yield {**params, **names.params(data.parsed, learned)}, losses

@@ -44,12 +44,10 @@ def test_it_resumes_on_longer_data():
 
 
 def test_a_poor_guide_is_refined_and_its_globals_are_corrected(monkeypatch):
-    def astray(trainer, state):
-        steps, memory = state.optim_state[1]
-        steps = steps | {"auto_loc": jax.tree.map(lambda x: x + 2.0, steps["auto_loc"])}  # one sd
-        yield state._replace(optim_state=(state.optim_state[0], (steps, memory))), np.zeros(1)
+    def astray(start, key):
+        yield start.params | {"auto_loc": start.params["auto_loc"] + start.params["auto_scale_tril"][0]}, np.zeros(1)
 
-    monkeypatch.setattr(fitting.Trainer, "stages", astray)
+    monkeypatch.setattr(fitting, "train_parsed", astray)
     result, exact = fit(counts, KEY, model_args=(COUNTS,), num_draws=4000), nuts.load("counts").moments
     assert result.method == "MCMC" and result.report.ok and "R-hat" in str(result) and "FAIL" not in str(result)
     for name in ("step_sd", "z"):

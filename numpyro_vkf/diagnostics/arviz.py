@@ -13,11 +13,13 @@ from numpyro_vkf.diagnostics.trees import build_tree, describer
 from numpyro_vkf.diagnostics.weights import weigh
 from numpyro_vkf.errors import PoorFitWarning
 from numpyro_vkf.guide import AutoVKF
+from numpyro_vkf.runtime.progress import working
 from numpyro_vkf.variational.params import Params
 
 _FEWEST_WEIGHTS = 200  # to judge a fit by
 
 
+@working("drawing for ArviZ")
 def to_arviz(
     guide: AutoVKF,
     rng_key: Array,

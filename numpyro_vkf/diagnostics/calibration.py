@@ -3,13 +3,11 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import optax
 from jax import Array
 from numpyro import handlers
@@ -22,49 +20,24 @@ from numpyro_vkf.frontend.arguments import Arguments
 from numpyro_vkf.frontend.parser import DataSet
 from numpyro_vkf.frontend.parsing import Hints
 from numpyro_vkf.frontend.simulation import data_sites, log_likelihoods, simulator
-from numpyro_vkf.guide import AutoVKF, add_log_density
+from numpyro_vkf.guide import AutoVKF
 from numpyro_vkf.initialisation import initialise
 from numpyro_vkf.outputs import KEY
 from numpyro_vkf.posterior import Posterior
 from numpyro_vkf.runtime.cache import Cache
 from numpyro_vkf.runtime.compiling import jit_for
 from numpyro_vkf.runtime.loops import map_in_chunks
-from numpyro_vkf.runtime.progress import with_progress
-from numpyro_vkf.training import ADAM, Trainer
+from numpyro_vkf.runtime.progress import with_progress, working
+from numpyro_vkf.training import ADAM, Start, train_parsed
 from numpyro_vkf.variational.encoders.observation import ObservationLSTM
-from numpyro_vkf.variational.family import Learned, Variational, path_of, sampler, standard_noise
+from numpyro_vkf.variational.family import path_of, sampler, standard_noise
 from numpyro_vkf.variational.params import ParamNames, from_params
-from numpyro_vkf.variational.planning import planned_for_training
-from numpyro_vkf.variational.resampling import resample, resampled_log_weights
+from numpyro_vkf.variational.resampling import resample
 from numpyro_vkf.variational.sampling import count_nans, require_numbers
-from numpyro_vkf.variational.weighting import prior_log_weight
-from numpyro_vkf.variational.whitening import Whitening, scaled
 
 _DRAWS = 199
 _SMALL_SITE = 8  # elements
 _MOST_REFUSED = 0.5
-
-
-def _at_params(q: Variational, whitenings: Learned, steps: Learned) -> Variational:
-    learned = jax.tree.map(Whitening.__call__, whitenings, steps, is_leaf=_is_whitening)
-    return dataclasses.replace(q, learned=learned)
-
-
-def _is_whitening(x: Any) -> bool:
-    return isinstance(x, Whitening)
-
-
-def _parsed_guide(q: Variational, approximation: Approximation, whitenings: Learned) -> None:
-    """The guide and the model in one, with the data and the start as arguments, so simulations share compiled code."""
-    steps = numpyro.param("steps", jax.tree.map(Whitening.no_steps, whitenings, is_leaf=_is_whitening))
-    q, key = _at_params(q, whitenings, steps), numpyro.prng_key()
-    draw = sampler(q, approximation)(standard_noise(q, key))
-    add_log_density("log_ratio", -prior_log_weight(q, draw) - resampled_log_weights(q, draw, key)[0].sum())
-
-
-@lru_cache(maxsize=4)
-def _trainer(optimiser: optax.GradientTransformation) -> Trainer:
-    return Trainer(lambda *_: None, _parsed_guide, optimiser)
 
 
 @jit_for(1e4, static_argnums=[4])
@@ -98,18 +71,16 @@ def _rank(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
 def fit_afresh(guide: AutoVKF, data: DataSet, key: Array, optimiser: Any, num_steps: int | None) -> Posterior:
     """A guide like this one, trained on `data`. Data of the same shapes compile nothing more."""
     names, cache = ParamNames(guide.encoder, guide.prefix), Cache[Approximation](1)
-    weights, _, approximation = initialise(data, dict.fromkeys(names.required(data.parsed)), names, cache)
-    q = from_params(data, {name: weight.value for name, weight in weights.items()}, names)
+    weights, _, approximation, stored = initialise(data, dict.fromkeys(names.required(data.parsed)), names, cache)
+    params = {name: weight.value for name, weight in weights.items()}
     if num_steps != 0:
-        whitenings = {name: x.whitening or scaled(x.value, 1.0).whitening for name, x in weights.items()}
-        whitenings = {name: x for name, x in whitenings.items() if weights[name].value.ndim}
-        start = planned_for_training(q, weights[names.variance].value), approximation
-        trainer, learned = _trainer(optimiser), names.learned(data.parsed, whitenings)
-        *_, (state, _) = trainer.stages(trainer.svi.init(key, *start, learned), *start, learned, num_steps=num_steps)
-        q = _at_params(q, learned, trainer.svi.get_params(state)["steps"])
+        start = Start(data, names, params, {name: x.steps() for name, x in weights.items()}, approximation, stored)
+        *_, (params, _) = train_parsed(start, key, optimiser, num_steps)
+    q = from_params(data, params, names)
     return Posterior(data, q, cache)
 
 
+@working("calibrating")
 def calibrate(
     guide: AutoVKF,
     rng_key: Array,
@@ -155,7 +126,7 @@ def calibrate(
 
     simulate, ranks = simulator(traced), []
     refusals: list[Exception] = []
-    for key in with_progress(jax.random.split(rng_key, num_simulations), " simulations"):
+    for key in with_progress(jax.random.split(rng_key, num_simulations), "simulation"):
         prior_key, training_key, draw_key, tie_key = jax.random.split(key, 4)
         truth, observations = simulate(prior_key)
         try:

@@ -16,6 +16,7 @@ from numpyro_vkf.diagnostics.report import Report
 from numpyro_vkf.diagnostics.weights import PSIS, weigh, which_series
 from numpyro_vkf.errors import InferenceError, NotConvergedError, SeveralModesError
 from numpyro_vkf.guide import AutoVKF
+from numpyro_vkf.runtime.progress import working
 from numpyro_vkf.variational.family import Stored
 from numpyro_vkf.variational.params import Params
 
@@ -112,6 +113,7 @@ def judge(fit: Fit, rng_key: Array, num_draws: int) -> Judgement:
     return Judgement(report, diagnostics.is_tight, miscalibrated)
 
 
+@working("checking the fit")
 def check(
     guide: AutoVKF,
     rng_key: Array,

@@ -110,7 +110,7 @@ def run_chains(
         return jax.device_get(found)
 
     history = []
-    for done in with_progress(range(1, _WARM_UP_BATCHES[1] + 1), " batches of draws"):
+    for done in with_progress(range(1, _WARM_UP_BATCHES[1] + 1), "batch"):
         _, noise, chances = next_batch()
         history.append(noise)
         before, tuning = tuning, _retuned(tuning, np.concatenate(history[done // 2 :], 1), chances, keeps_globals)
@@ -124,7 +124,7 @@ def run_chains(
 
     def sample() -> Any:
         batches = []
-        for _ in with_progress(range(math.ceil(draws / BATCH)), " batches of draws"):
+        for _ in with_progress(range(math.ceil(draws / BATCH)), "batch"):
             latents = next_batch()[0]
             batches.append((_watched(latents), jax.device_get(keep(latents, jax.random.fold_in(key, 0)))))
         return jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, :draws], *batches)

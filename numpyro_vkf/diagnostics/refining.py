@@ -12,9 +12,11 @@ from numpyro_vkf.diagnostics.modes import wrong_modes
 from numpyro_vkf.diagnostics.trees import build_tree, describer
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.guide import AutoVKF
+from numpyro_vkf.runtime.progress import working
 from numpyro_vkf.variational.params import Params
 
 
+@working("refining the draws by MCMC")
 def refine(
     guide: AutoVKF,
     rng_key: Array,

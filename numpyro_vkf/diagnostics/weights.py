@@ -86,7 +86,7 @@ def weigh(
     num_kept = np.clip(_KEPT_NUMBERS // (count * series * size), *_KEPT_STEPS)
     times = np.unique(np.linspace(min(1, steps - 1), steps - 1, num_kept).astype(int))
     batches = []
-    for index in with_progress(range(math.ceil(count / BATCH)), " batches of draws"):
+    for index in with_progress(range(math.ceil(count / BATCH)), "batch"):
         own_key = jax.random.fold_in(key, index)
         latents, log_weights = weighted_batch(q, approximation, own_key)
         kept = keep and keep(latents, own_key)

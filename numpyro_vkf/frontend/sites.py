@@ -20,6 +20,7 @@ from numpyro_vkf.densities import (
     log_density,
     observed_density,
     unwrap,
+    with_numbers_as_data,
 )
 from numpyro_vkf.errors import ModelError
 from numpyro_vkf.families import constraint_kind
@@ -33,6 +34,7 @@ from numpyro_vkf.outputs import AHEAD, KEY, Outputs
 from numpyro_vkf.runtime.eager import is_concrete
 
 HANDLER_LOCK = threading.RLock()  # NumPyro has one stack of handlers for all threads, so they run models in turn
+_MOST_PRIORS_AS_DATA = 32  # each of their numbers is one more array to pass, and a Python loop has hundreds
 
 
 @contextmanager
@@ -162,6 +164,8 @@ class _Feed(Messenger):
             name = msg["name"]
             if len(self.fed) > MAX_DENSE + 100:  # before any more time goes into tracing it; the rest may be globals
                 raise too_long_a_loop(name)
+            if len(self.fed) < _MOST_PRIORS_AS_DATA:
+                msg["fn"] = with_numbers_as_data(msg["fn"])
             if name not in self.given and self.init_loc_fn and not msg["fn"].support.is_discrete:
                 start = self.init_loc_fn({**msg, "kwargs": {**msg["kwargs"], "rng_key": jax.random.key(0)}})
                 self.given = {**self.given, name: biject_to(msg["fn"].support).inv(jnp.asarray(start, float))}

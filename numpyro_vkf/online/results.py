@@ -43,6 +43,10 @@ class FilterState(NamedTuple):
     def __repr__(self) -> str:
         return f"FilterState(after {self.steps} steps)"
 
+    def of_series(self, index: slice) -> "FilterState":
+        own = jax.tree.map(lambda x: np.asarray(x)[:, :, index], (self.components[1:], self.predictions))
+        return self._replace(components=Components(self.components.globals_, *own[0]), predictions=own[1])
+
     def typical(self, q: Variational) -> tuple[Globals, Array]:
         """One filter's globals and nonlinear per-series parameters, and its last pair (series, d)."""
         first = self.components.globals_[0], self.components.nonlinear_params[0, 0], self.predictions.pair[0, 0]

@@ -84,6 +84,11 @@ class ParamNames:
             {own: params[name] for own, name in self.weights(parsed).items()},
         )
 
+    def params(self, parsed: ParsedModel, learned: Learned) -> dict[str, Any]:
+        """The inverse of `learned`."""
+        flow = {name: x for name, x in zip(self.flow.values(), learned.globals_ or ()) if x is not None}
+        return flow | learned.model_params | {name: learned.encoder[own] for own, name in self.weights(parsed).items()}
+
 
 def support_marks(data: DataSet) -> dict[str, np.ndarray]:
     """What each global site is when its unconstrained value is 0.5."""

@@ -88,7 +88,7 @@ def _batch_size(q: Variational, count: int) -> int:
 
 
 def _batches(q: Variational, approximation: Approximation, seeds: Seeds, job: int, weighs: bool) -> Iterator[_Batch]:
-    for index in with_progress(range(len(seeds.sign)), " batches of draws"):
+    for index in with_progress(range(len(seeds.sign)), "batch"):
         yield _draw_batch(q, approximation, _row(seeds, index), job, weighs)
 
 

@@ -40,6 +40,10 @@ class Weight(NamedTuple):
     value: Any
     whitening: Whitening | None = None
 
+    def steps(self) -> Whitening:
+        """Its whitening, or else unit steps."""
+        return self.whitening or Whitening(_scaled, [np.asarray(self.value), np.ones((), self.value.dtype)])
+
     def constraint(self, on_init: Callable[[], None] | None = None) -> Any:
         """For `numpyro.param`. `on_init` is called if `SVI.init` takes the param up, and by nothing else."""
         return constraints.real if self.whitening is None else _Whitened(_Unwhiten(self.whitening, on_init))
@@ -62,6 +66,11 @@ class _Steps:
 
     steps: Any
     anchor: _Anchor = field(metadata={"static": True})
+
+
+def whitening_from(unconstrained: Any) -> Whitening:
+    """For what a fresh `SVIState` holds of one of the guide's params. Its zero steps give that param."""
+    return unconstrained.anchor.whitening if isinstance(unconstrained, _Steps) else Weight(unconstrained).steps()
 
 
 class _Unwhiten(Transform):
