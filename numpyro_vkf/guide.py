@@ -215,13 +215,8 @@ class AutoVKF(AutoGuide):
             z = guide.sample_posterior(key, params, x, y, sample_shape=(1000,))["z"]  # (1000, time, ...)
         """
         trained, count = self._with(params), count_draws(sample_shape)
-
-        def job(traced: TracedModel, first: int) -> dict[str, Array]:
-            return trained.posterior(trained.parse(traced), first).sample(rng_key, count)
-
         self._verify(trained, traced := trained.trace(Arguments.of(args, kwargs)), count)
-        trained = trained.answering(traced)
-        draws = trained.by_chunk(job, traced, rng_key)
+        draws = trained.by_site(lambda posterior: posterior.sample(rng_key, count), traced, rng_key)
         return _shaped(draws, sample_shape)
 
     @working("drawing for quantiles")
@@ -236,13 +231,8 @@ class AutoVKF(AutoGuide):
         """
         trained = self._with(params)
         require_levels(quantiles)
-
-        def job(traced: TracedModel, first: int) -> dict[str, Array]:
-            return trained.posterior(trained.parse(traced), first).quantiles(quantiles)
-
         self._verify(trained, traced := trained.trace(Arguments.of(args, kwargs)), SUMMARY_DRAWS)
-        trained = trained.answering(traced)
-        return trained.by_chunk(job, traced, quantiles)
+        return trained.by_site(lambda posterior: posterior.quantiles(quantiles), traced, quantiles)
 
     def median(self, params: Params, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
         """The elementwise median of every site, in the site's own shape.

@@ -17,6 +17,7 @@ from numpyro_vkf.errors import ModelError, SeveralModesError
 from numpyro_vkf.frontend.arguments import MODEL_COMPLAINTS, Arguments, guess_axes
 from numpyro_vkf.frontend.data_hash import has_hash
 from numpyro_vkf.frontend.forecasting import Split, split
+from numpyro_vkf.frontend.padding import padded_to_a_bucket, unpadded
 from numpyro_vkf.frontend.parser import Batch, DataSet, Parser
 from numpyro_vkf.frontend.parsing import Hints
 from numpyro_vkf.frontend.refusals import no_observations
@@ -30,8 +31,10 @@ from numpyro_vkf.runtime.cache import Cache
 from numpyro_vkf.runtime.eager import eagerly, is_concrete, is_on_host
 from numpyro_vkf.runtime.progress import working
 from numpyro_vkf.variational.params import ParamNames, Params, from_params, require_same_supports
-from numpyro_vkf.variational.sampling import WeightedGlobals, weighted_globals
+from numpyro_vkf.variational.sampling import Sites, WeightedGlobals, weighted_globals
 from numpyro_vkf.verification import DRAWS, find_fault, raise_for
+
+_MOST_PADDED = 2**15  # latent values. More take longer to draw than to compile for.
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,25 @@ class Trained:
             if chunks is None:
                 return job(traced, 0)
             return chunks.join(lambda first, part: job(self.parser.trace(part), first), axes_of)
+
+    def by_site(self, job: Callable[[Posterior], Sites], traced: TracedModel, *given: Any) -> Sites:
+        """What `job`, which also reads `given`, makes of the posterior: every site, after one leading axis."""
+        own = self.answering(traced)
+        if own.is_new_data and (padded := own._padded(traced, given)):
+            found, shapes = job(own.posterior(padded)), traced.program.shapes.values
+            with jax.core.eval_context():
+                return jax.device_put({name: jax.tree.map(unpadded, x, shapes[name]) for name, x in found.items()})
+        return own.by_chunk(lambda part, first: job(own.posterior(own.parse(part), first)), traced, *given)
+
+    def _padded(self, traced: TracedModel, given: Any) -> DataSet | None:
+        numbers = sum(x.size for x in traced.program.shapes.unconstrained.values())
+        if numbers > _MOST_PADDED or not is_on_host((self.params, given, traced.program)):
+            return None
+        with jax.core.eval_context():
+            data = self.parser.structure(traced, self.hints, self.prototype and self.prototype.layout)
+            if self.names.encoder.inputs(data.ssm, traced.arguments) is not None:
+                return None
+            return padded_to_a_bucket(data, self.parser.trace, self.parse)
 
     def is_training_data(self, traced: TracedModel) -> bool:
         trained_on = self.names.trained_hash(self.params)

@@ -127,9 +127,9 @@ def train_parsed(
 
     The data, the priors' numbers and the start are all arguments of the step, so others of the same shapes share it.
     """
-    data, names, params, whitenings, approximation, stored = start
+    data, names, params, by_name, approximation, stored = start
     q = planned_for_training(replace(from_params(data, params, names), stored=stored), params[names.variance])
-    whitenings = names.learned(data.parsed, {name: x for name, x in whitenings.items() if np.ndim(params[name])})
+    whitenings = names.learned(data.parsed, {name: x for name, x in by_name.items() if np.ndim(params[name])})
     trainer = _parsed_trainer(optimiser, jax.tree.structure(q))
     first = trainer.svi.init(key, None, approximation, whitenings)
     for state, losses in trainer.stages(first, q, approximation, whitenings, num_steps=num_steps):

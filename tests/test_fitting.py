@@ -16,7 +16,7 @@ from numpyro_vkf.variational.flow import GlobalPosterior
 from numpyro_vkf.variational.matching import matched_to
 from tests import nuts
 from tests.diagnostics.models import COUNTS, Y, counts, exact_level, level
-from tests.helpers import KEY, assert_close, draw_moments, moments, noisy_walk
+from tests.helpers import KEY, assert_close, counting_compilations, draw_moments, local_level, moments, noisy_walk
 
 pytestmark = pytest.mark.xdist_group("diagnostics")
 
@@ -33,6 +33,21 @@ def test_a_good_guide_gives_its_own_draws_and_shows_its_stages(capsys, tmp_path)
     assert result.to_arviz()["posterior"]["z"].shape == (1, 3001, 40)
     save(tmp_path / "guide.npz", result.guide, result.params)
     assert load(tmp_path / "guide.npz", AutoVKF(level)).keys() == result.params.keys()
+
+
+def test_a_second_fit_with_other_priors_and_data_compiles_nothing():
+    def model(y, centre, width):
+        z = sample("z", dist.GaussianRandomWalk(sample("step_sd", dist.LogNormal(centre, width)), len(y)))
+        sample("y", dist.Normal(z, 0.5), obs=y)
+
+    fit(model, KEY, model_args=(noisy_walk(200), 0, 1.0), progress_bar=False)
+    with counting_compilations() as events:
+        result = fit(model, KEY, model_args=(y := noisy_walk(200, seed=1), -2.0, 0.1), progress_bar=False)
+    assert not [event for event in events if "backend" in event]
+    grid = np.exp(np.linspace(-2.6, -1, 100))
+    weights = softmax([local_level(y, x, 0.5).log_likelihood for x in grid] + norm.logpdf(np.log(grid), -2, 0.1))
+    exact = Moments(weights @ grid, np.sqrt(weights @ grid**2 - (weights @ grid) ** 2))
+    assert_close(moments(result.draws["step_sd"]), exact, mean=0.1, sd=0.1)
 
 
 def test_it_resumes_on_longer_data():

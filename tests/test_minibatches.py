@@ -167,6 +167,13 @@ def test_a_large_panel_is_answered_in_chunks(monkeypatch):
     np.testing.assert_allclose(now.mean["level"], exact.mean[:10, :, 0], atol=1e-3)
     np.testing.assert_allclose(guide.update(params, now, y[10:].T).mean["level"], exact.mean[10:, :, 0], atol=1e-3)
 
+    pieces, step = [], trained.Trained._update
+    monkeypatch.setattr(trained.Trained, "_update", lambda *args: (pieces.append(args[2]), step(*args))[1])
+    later = guide.update(params, guide.filter(params, y[:3].T), y[3:10].T)
+    assert len(pieces) > 1 and all(len(piece.args[0]) < 11 for piece in pieces)
+    np.testing.assert_allclose(later.mean["level"], exact.mean[3:10, :, 0], atol=1e-3)
+    np.testing.assert_allclose(guide.update(params, later, y[10:].T).mean["level"], exact.mean[10:, :, 0], atol=1e-3)
+
     np.testing.assert_array_equal(jax.jit(lambda: guide.filter(params, y[:10].T))().mean["level"], now.mean["level"])
 
     centred = guide.filter(params, y.T, centre=True)  # a chunk would have another maximum

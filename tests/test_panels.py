@@ -1,5 +1,6 @@
 """Panels: which axes are series, what belongs to one series, and gaps."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -11,6 +12,8 @@ from scipy import stats
 from benchmarks.grid import Moments
 from numpyro_vkf import AutoVKF
 from numpyro_vkf.reference import kalman_filter
+from numpyro_vkf.variational.family import sampler, standard_noise
+from numpyro_vkf.variational.weighting import incremental_log_weights
 from tests import nuts
 from tests.forms import NOISE, PANELS, STEP, with_intercepts
 from tests.helpers import (
@@ -22,6 +25,7 @@ from tests.helpers import (
     local_level,
     moments,
     noisy_walk,
+    posterior_of,
     unfitted,
     untrained,
 )
@@ -168,3 +172,33 @@ def test_a_padded_series_gets_the_posterior_that_it_gets_alone():
     assert elbo(guide, params, *padded, particles=4000) == pytest.approx(
         elbo(guide, params, *twice, particles=4000) / 2, abs=0.15
     )
+
+
+def with_a_profile(y, period, likelihood=lambda mean: dist.Normal(mean, NOISE)):
+    with plate("series", y.shape[1]):
+        profile = sample("profile", dist.Normal(0.0, 2.0).expand([period]).to_event(1))
+        level = sample("level", dist.GaussianRandomWalk(STEP, len(y)))
+        sample("y", likelihood(level + profile[:, np.arange(len(y)) % period]).to_event(1), obs=y.T)
+
+
+@pytest.mark.small
+def test_a_profile_that_is_longer_than_a_state_may_be_is_exact():
+    y, period = noisy_walk((200, 2)), 140
+    design = np.hstack([2 * np.eye(period)[np.arange(200) % period], STEP * np.tri(200)])
+    covariance = design @ design.T + NOISE**2 * np.eye(200)
+    gain = np.linalg.solve(covariance, 2 * design[:, :period]).T
+    exact = Moments((gain @ y).T, np.tile(np.sqrt(4 - np.diag(gain @ design[:, :period]) * 2), (2, 1)))
+    guide, params = unfitted(with_a_profile)
+    assert_close(draw_moments(guide, params, y, period)["profile"], exact, worst=4)
+    evidence = stats.multivariate_normal(cov=covariance).logpdf(y.T).sum()
+    assert elbo(guide, params, y, period) == pytest.approx(evidence, abs=0.02)
+
+
+@pytest.mark.small
+def test_with_a_profile_each_step_is_weighed_by_its_own_error_alone():
+    """Under a likelihood that is all but Gaussian, that leaves nothing to vary."""
+    guide, params = unfitted(with_a_profile)
+    posterior = posterior_of(guide, params, noisy_walk((40, 2)), 7, lambda mean: dist.StudentT(1e3, mean, NOISE))
+    q, draw = posterior.q, sampler(posterior.q, posterior.approximation())
+    weigh = jax.jit(jax.vmap(lambda key: incremental_log_weights(q, draw(standard_noise(q, key)), False)))
+    assert q.ssm.num_static == 7 and weigh(jax.random.split(KEY, 16)).std(0).max() < 0.02

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from numpyro_vkf.approximation.small_gaussians import Gaussians
 from numpyro_vkf.runtime.compiling import jit_once
@@ -22,13 +21,13 @@ class Response(NamedTuple):
     """
 
     centre: Gaussians
-    loc: Array  # (p,), of the globals
-    whitening: Array  # (p, p)
-    coefficients: Array  # (2 p, series q (q + 1)): of the whitened globals, and then of their squares
+    loc: Any  # (p,), of the globals
+    whitening: Any  # (p, p)
+    coefficients: Any  # (2 p, series q (q + 1)): of the whitened globals, and then of their squares
 
 
 @jit_once
-def respond(response: Response, vector: Array) -> Gaussians:
+def respond(response: Response, vector: Any) -> Gaussians:
     """The Gaussians at this vector of globals."""
     centre, loc, whitening, coefficients = response
     (series, size), white = centre.mean.shape, _levelled(matvec(whitening, vector - loc), jnp)

@@ -126,7 +126,7 @@ def calibrate(
 
     simulate, ranks = simulator(traced), []
     refusals: list[Exception] = []
-    for key in with_progress(jax.random.split(rng_key, num_simulations), "simulation"):
+    for key in with_progress(list(jax.random.split(rng_key, num_simulations)), "simulation"):
         prior_key, training_key, draw_key, tie_key = jax.random.split(key, 4)
         truth, observations = simulate(prior_key)
         try:

@@ -29,12 +29,13 @@ def changed_axes(whole: Any, part: Any) -> Any:
 
 
 @jit_once
-def _typical_inputs(initial: Program) -> dict[str, Any]:
+def typical_inputs(initial: Program) -> dict[str, Any]:
+    """For a model's program, a little off the priors' centres."""
     return nudged(initial.run({}), 0.05)
 
 
 @jit_once
-def _by_site(program: Program, inputs: dict[str, Array]) -> dict[str, tuple[list, list]]:
+def by_site(program: Program, inputs: dict[str, Array]) -> dict[str, tuple[list, list]]:
     """The arrays of each site's value, and of its density."""
     out = program.run(inputs | {KEY: np.zeros(2, np.uint32)})
     return {name: (jax.tree.leaves(x), jax.tree.leaves(out.densities.get(name))) for name, x in out.values.items()}
@@ -55,8 +56,8 @@ def is_separable(
     half = min(_TRIAL_SERIES, total // 2)
     chosen = np.linspace(0, total - 1, 2 * half).astype(int)
     many = trace(arguments.at(axes, chosen))
-    inputs = jax.device_get(_typical_inputs(many.initial))
-    expected = jax.device_get(_by_site(many.program, inputs))
+    inputs = jax.device_get(typical_inputs(many.initial))
+    expected = jax.device_get(by_site(many.program, inputs))
     # A maximum lies in one half only, and a level of a factor is missing from a pair.
     for index in (np.arange(half), half + np.arange(half), np.array([0, half])):
 
@@ -65,7 +66,7 @@ def is_separable(
             return jax.tree.map(lambda x, axis: x if axis is None else x.take(index, axis), tree, changed)
 
         few = trace(arguments.at(axes, chosen[index]))
-        found = jax.device_get(_by_site(few.program, part(inputs, few.initial.shapes)))
+        found = jax.device_get(by_site(few.program, part(inputs, few.initial.shapes)))
         own = {name for name in found if jax.tree.leaves(changed_axes(expected[name][0], found[name][0]))}
         for name, site in many.metadata.sites.items():
             sources = joined(many.program.sources.values[name])

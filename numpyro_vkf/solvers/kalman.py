@@ -99,7 +99,7 @@ def kalman_filter(
 
     def parallel() -> TwoSlice:
         opening = ScanElement(0 * resume.chol, resume.mean, resume.chol, 0 * resume.mean, 0 * resume.chol)
-        elements = scan_elements(*rest[:2])
+        elements = scan_elements(later, jax.tree.map(lambda x: x[1:], transition))
         each = jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail[:-1]]), opening, elements)
         so_far = associative_scan(combine, each)
         return jax.vmap(update)(Gaussian(so_far.offset, so_far.noise), later)

@@ -189,14 +189,10 @@ def eliminate(rows: Array, count: int) -> tuple[Array, Array]:
         sign, is_null = jnp.where(own[pivot] < 0, -1.0, 1.0), square <= floors[..., pivot] + 1e-30
         unit = jnp.where(is_null, sign * is_largest, column * lax.rsqrt(jnp.where(is_null, 1.0, square)))
         row, lead = _contract(unit[:, None], rest, 0), sign * total(jnp.where(is_largest, unit, 0.0), 0)
-        # The largest row is spent, and the row at `pivot` moves into its place.
-        parts = (
-            unit,
-            (row + sign * own) / (1 + lead),
-            rest[pivot],
-            1.0 * ((index > pivot) & ~is_largest),
-            1.0 * ((index > pivot) & is_largest),
-        )
+        reflected = (row + sign * own) / (1 + lead)
+        # The largest row is spent, and the row at `pivot` takes its place. Barriers keep that update a plain loop.
+        masks = 1.0 * ((index > pivot) & ~is_largest), 1.0 * ((index > pivot) & is_largest)
+        parts = unit, reflected, rest[pivot] - unit[pivot] * reflected, *masks
         unit, reflected, moved, stays, receives = lax.optimization_barrier(parts)
         rest = stays[:, None] * (rest - unit[:, None] * reflected) + receives[:, None] * moved
         return lax.optimization_barrier(rest), _from_pivot(pivot, row)

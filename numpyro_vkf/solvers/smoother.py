@@ -80,7 +80,7 @@ def _factorising_now_and_then(potentials: Potentials, transition: Transition) ->
 
     @partial(jax.checkpoint, prevent_cse=False)  # to take a step again is quicker than to store all that it made
     def step_back(later: Message, step: tuple) -> tuple[Message, tuple]:
-        (slope, chol), eliminated = backward_step(later, *step[:2], size - states, eliminate)
+        (slope, chol), eliminated = backward_step(later, step[0], step[1], size - states, eliminate)
         return (slope, lax.cond(step[2], compressed, jnp.asarray, chol[:, : states + room])), (later, eliminated)
 
     steps = *latents_first(potentials, transition), jnp.arange(length) % period == 0

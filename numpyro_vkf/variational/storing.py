@@ -6,6 +6,7 @@ Any such proposal has an exact density. It is taken only where trial draws show 
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -64,7 +65,7 @@ def _response(q: Variational, centre: Approximation, trials: np.ndarray, pulling
     if centre.nonlinear_params is None or flow is None or len(flow.loc) > _MOST_GLOBALS:
         return None
 
-    def refit(vector: np.ndarray) -> Gaussians:
+    def refit(vector: Any) -> Gaussians:
         return jax.device_get(centre.refit(q.target_with(vector, None), _ROUGHLY)[0].nonlinear_params)
 
     response = fit_response(refit, jax.device_get(centre.nonlinear_params), flow.loc, np.asarray(flow.chol))
@@ -80,6 +81,6 @@ def with_stored(q: Variational, centre: Approximation, *, is_new_data: bool, rea
         return q
     trials = reach * normal_points(_TRIALS if math.prod(ssm.shape) < _LARGE else _TRIALS_ON_LARGE_DATA, size)
     pulling = 0.0 if is_new_data or not q.centre.size else ssm.shape[1] * ssm.scale  # series
+    trials = trials.astype(centre.point.path.dtype)
     with eagerly(q):
-        parts = (part(q, centre, trials.astype(centre.point.path.dtype), pulling) for part in (_gaussian, _response))
-        return replace(q, stored=Stored(*parts))
+        return replace(q, stored=Stored(_gaussian(q, centre, trials, pulling), _response(q, centre, trials, pulling)))

@@ -171,6 +171,14 @@ def large_state(y, fix):
     observe(z, jnp.tile(y, (129, 1)))
 
 
+@refused("'profile' hold 257 numbers.*limit of 256.*Fourier")
+def long_profile(y, fix):
+    basis = np.cos(np.outer(np.arange(4 if fix else 257), np.arange(len(y))))
+    with plate("series", 2):
+        profile = sample("profile", dist.Normal().expand([len(basis)]).to_event(1))
+        sample("y", dist.Normal(walk(len(y)) + profile @ basis, 0.5).to_event(1), obs=jnp.tile(y, (2, 1)))
+
+
 @refused("1001 in 'offsets'.*limit of 1000", "param", "scan")
 def many_globals(y, fix):
     if fix == "scan":

@@ -11,7 +11,6 @@ from numpyro.infer import Trace_ELBO
 from numpyro_vkf import AutoVKF
 from numpyro_vkf.solvers import LinearGaussianModel, parallel
 from numpyro_vkf.solvers.potentials import Potentials, Transition
-from numpyro_vkf.variational.encoders.lstm import initial_lstm, run_lstm
 from tests.helpers import KEY, assert_close, draw_moments, fit, local_level, noisy_walk, untrained
 
 pytestmark = pytest.mark.small
@@ -49,17 +48,6 @@ def test_every_pass_and_its_gradient(states, latents):
         return sum(jnp.sum(x * jnp.cos(jnp.arange(x.size)).reshape(x.shape)) for x in jax.tree.leaves(results)), results
 
     assert_same(*both_forms(jax.grad(passes, (0, 1), has_aux=True), potentials, transition))
-
-
-@pytest.mark.parametrize("reverse", [False, True])
-def test_the_lstm_in_windows(reverse):
-    inputs, memory = np.random.default_rng(0).normal(size=(1000, 2, 4)), np.ones((2, 2, 8))
-
-    def run(weights):
-        results = run_lstm(*weights, inputs, memory, reverse=reverse)
-        return jnp.sum(results[0] ** 2), results
-
-    assert_same(*both_forms(jax.grad(run, has_aux=True), initial_lstm(3, 8)))
 
 
 def test_the_elbo_and_its_gradient_on_counts_have_no_callback():
