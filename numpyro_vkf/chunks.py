@@ -17,6 +17,7 @@ from numpyro_vkf.runtime.progress import with_progress
 from numpyro_vkf.ssm import StateSpaceModel
 
 DRAWN_AT_ONCE, FILTERED_AT_ONCE = 2**18, 2**16  # latent values in a chunk of series
+_ON_AN_ACCELERATOR = 32  # times as many, since reading each chunk takes the host longer than a device takes to answer
 
 
 class Chunks(NamedTuple):
@@ -62,9 +63,10 @@ class Chunks(NamedTuple):
 
 
 def plan_chunks(parser: Parser, traced: TracedModel, hints: Hints, limit: int) -> Chunks | None:
-    """Chunks of at most `limit` latent values. None if the data are that small, or cannot be split."""
+    """Chunks of at most `limit` latent values on a CPU. None if the data are that small, or cannot be split."""
     shapes, arguments = traced.program.shapes, traced.arguments
     numbers = sum(x.size for x in shapes.unconstrained.values())
+    limit *= 1 if jax.default_backend() == "cpu" else _ON_AN_ACCELERATOR
     if numbers <= limit or not is_on_host(traced.program):
         return None
     for plate, total in traced.metadata.plates.items():

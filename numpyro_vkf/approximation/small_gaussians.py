@@ -40,6 +40,7 @@ class _Move(NamedTuple):
 
 
 def _points(size: int) -> Array:
+    """The nodes (2q, q), in sds: first those above the mean, and then those below."""
     return size**0.5 * jnp.concatenate([jnp.eye(size), -jnp.eye(size)])
 
 

@@ -26,15 +26,8 @@ from numpyro_vkf.ssm import StateSpaceModel
 from numpyro_vkf.variational.encoders.base import Encoder, Observed, Weights
 from numpyro_vkf.variational.flow import GlobalPosterior
 from numpyro_vkf.variational.misfit import Misfit, NoiseShape
-from numpyro_vkf.variational.path import (
-    Conditional,
-    DrawnPath,
-    StoredGaussian,
-    condition,
-    condition_on_stored,
-    draw_path,
-    refit_gaussian,
-)
+from numpyro_vkf.variational.path import Conditional, DrawnPath, condition, draw_path, refit_gaussian
+from numpyro_vkf.variational.stored_gaussian import StoredGaussian, condition_on_stored
 
 _CHUNK_ELEMENTS = 2**18  # of pair covariances held at once
 _FOLLOW_GLOBALS = SolverOptions(10, 0.3)
@@ -267,7 +260,10 @@ def draw_series(q: Variational, shared: GlobalsDraw, noise: Noise, options: Solv
     if q.stored.gaussian is None:
         conditional, shape = _condition(q.bare, target, refit_gaussian(target, shared.approximation.point, options))
     else:
-        conditional, shape = condition_on_stored(target, q.stored.gaussian), with_noise_shape(q).stored.shape
+        conditional, shape = (
+            condition_on_stored(target, q.stored.gaussian, nonlinear_params),
+            with_noise_shape(q).stored.shape,
+        )
     return Draw(noise, shared, SeriesDraw(nonlinear_params, log_density, conditional, shape))
 
 

@@ -8,11 +8,8 @@ from jax import Array, lax
 
 from numpyro_vkf.approximation.linearisation import LinearisedModel, Target, linearise
 from numpyro_vkf.approximation.newton import LinearisationPoint, fit_gaussian
-from numpyro_vkf.approximation.quadrature import Quadratic
 from numpyro_vkf.approximation.rollout import sample_path
 from numpyro_vkf.approximation.second_order import second_order
-from numpyro_vkf.program.sources import joined
-from numpyro_vkf.runtime.compiling import jit_once
 from numpyro_vkf.runtime.loops import SolverOptions
 from numpyro_vkf.solvers import HALF_LOG_TWO_PI, GaussianPath, Messages
 from numpyro_vkf.solvers.linalg import cholesky_pair, diagonal, matmul, matvec, squared_norm, total, vecmat
@@ -24,14 +21,6 @@ class Conditional(NamedTuple):
     gaussian: GaussianPath  # of the deviation from it
     misfit: Misfit | None  # None where the Gaussian is exact
     messages: Messages | None = None  # where there is a misfit and a state
-
-
-class StoredGaussian(NamedTuple):
-    """What draws share, where one Newton step from the centre's Gaussian is enough for each."""
-
-    point: LinearisationPoint  # without its `chols`
-    quadratics: dict[str, Quadratic]  # of the terms that read no global and no nonlinear per-series parameter
-    misfit: Misfit
 
 
 class DrawnPath(NamedTuple):
@@ -58,26 +47,7 @@ def condition(target: Target, point: LinearisationPoint) -> Conditional:
     fixed = lax.stop_gradient((target, linearised, point))
     pull = _curvature_pull(*fixed)
     posterior, _, messages = linearised.linear.shifted(pull).smooth()
-    return Conditional(point.path, posterior, _misfit(*fixed, pull), None if target.ssm.is_dense else messages)
-
-
-@jit_once
-def store(target: Target, point: LinearisationPoint) -> StoredGaussian:
-    """For a model that is not curved."""
-    linearised, sources = linearise(target, point.path, point.covariances), target.ssm.program.sources.densities
-    fixed = [name for name in point.covariances if joined(sources[name]).isdisjoint(target.globals_)]
-    quadratics = {name: linearised.quadratics[name] for name in fixed}
-    return StoredGaussian(
-        point.without_chols(), quadratics, _misfit(target, linearised, point, jnp.zeros_like(point.path))
-    )
-
-
-@jit_once
-def condition_on_stored(target: Target, stored: StoredGaussian) -> Conditional:
-    """As `condition`, in one Riccati pass."""
-    point, quadratics, misfit = stored
-    posterior, _, messages = linearise(target, point.path, point.covariances, quadratics).linear.smooth()
-    return Conditional(point.path, posterior, misfit, None if target.ssm.is_dense else messages)
+    return Conditional(point.path, posterior, measure_misfit(*fixed, pull), None if target.ssm.is_dense else messages)
 
 
 def _curvature_pull(target: Target, linearised: LinearisedModel, point: LinearisationPoint) -> Array:
@@ -86,7 +56,7 @@ def _curvature_pull(target: Target, linearised: LinearisedModel, point: Linearis
     return second_order(target, linearised, point.path, point.chols, linearised.linear.smooth().messages)[0]
 
 
-def _misfit(target: Target, linearised: LinearisedModel, point: LinearisationPoint, pull: Array) -> Misfit:
+def measure_misfit(target: Target, linearised: LinearisedModel, point: LinearisationPoint, pull: Array) -> Misfit:
     """Share each term's departure from its quadratic among the latent components whose noise moves it."""
     ssm, chols = target.ssm, point.chols
     states, (steps, series, size) = 0 if ssm.is_dense else ssm.state_dim, ssm.shape

@@ -23,6 +23,7 @@ _BLOCK_VARIANCE = 1.0  # of a block's log weight
 _TOLERATED = 0.005  # variance of a series' log weight, over the root of its length
 _DENSE_SHARE = 0.25  # of that, for a dense path, whose draws cost little beside its factorisation
 _WORTHWHILE = 8.0  # times that variance, below which one path will do
+_BY_CHANCE = 0.25  # what the largest of many pilots' variances gains, for each unit of the log of their number
 # How the variance changes in training. The start lies where it is small, but an LSTM that sees all the misfit cuts it.
 _GROWTH, _LEFT_BY_LSTM = 2.5, 0.12
 _WIDE = 2.0  # variance of a log rate or log scale, beyond which a few Hermite coefficients do not describe its misfit
@@ -101,7 +102,9 @@ def _plan(q: Variational, spread: _Spread, is_new_data: bool = False) -> Resampl
     # What blocks cannot split up takes more paths.
     budget = _AFFORDABLE * xp.clip(shortest / SHORTEST_BLOCK, caution, _MOST_BUDGETS)
     most = xp.clip(budget // math.prod(q.ssm.shape), *_MOST_PATHS)
-    rounds = xp.where(variance > _WORTHWHILE * tolerated, xp.ceil(paths.clip(max=most) / ROUND), 0)
+    # Among many series some pilot is high by chance, and every series would wait for that one's rounds.
+    worthwhile = _WORTHWHILE * (1 + _BY_CHANCE * math.log(series) * is_new_data)
+    rounds = xp.where(variance > worthwhile * tolerated, xp.ceil(paths.clip(max=most) / ROUND), 0)
     return ResamplingPlan(rounds.astype("int32"), blocks)
 
 

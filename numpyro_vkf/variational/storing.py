@@ -6,9 +6,11 @@ Any such proposal has an exact density. It is taken only where trial draws show 
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -22,21 +24,22 @@ from numpyro_vkf.runtime.compiling import jit_once
 from numpyro_vkf.runtime.eager import eagerly, is_on_host
 from numpyro_vkf.runtime.loops import SolverOptions
 from numpyro_vkf.variational.family import Stored, Variational
-from numpyro_vkf.variational.path import StoredGaussian, store
+from numpyro_vkf.variational.stored_gaussian import StoredGaussian, point_at, store
 
-_TRIALS, _TRIALS_ON_LARGE_DATA, _LARGE = 8, 4, 2**15  # numbers in a path
+_TRIALS, _LARGE = 8, 2**15  # numbers in a path, past which there are fewer trials, and each has more series
 _MOST_GLOBALS = 32  # a response takes two fits for each
 _PATH_MOVE, _PARAMS_MOVE = 0.03, 0.1  # RMS over the series, in sds given the globals
 _WORST = 3.0  # times that, in any one series
 _MOST_DIVERGENCE = 0.25  # nats over all the series, where it would pull on the globals
-_TWO_STEPS, _ROUGHLY = SolverOptions(2, 0.0), SolverOptions(10, 0.15)
+_TWO_STEPS, _ROUGHLY = SolverOptions(2, 0.0), SolverOptions(10, 0.2)
 
 
 @jit_once
-def _trial(q: Variational, own: Gaussians | None, noise: Array) -> tuple[Array, Target]:
-    """The globals, and the path's density. `noise` is theirs, and then that of each series' nonlinear parameters."""
-    vector = q.globals_at(noise[: q.centre.size])
-    return vector, q.target_with(vector, None, own and own.at(noise[q.centre.size :]))
+def _trial(q: Variational, own: Gaussians | None, noise: Array) -> tuple[Array, Array, Target]:
+    """The globals, each series' nonlinear parameters, and the path's density given both. `noise` is for the two."""
+    vector, rest = q.globals_at(noise[: q.centre.size]), noise[q.centre.size :]
+    values = jnp.zeros((q.ssm.shape[1], 0)) if own is None else own.at(rest)
+    return vector, values, q.target_with(vector, None, values)
 
 
 def _are_small(squares: Iterable[np.ndarray], trials: int, move: float, count: float) -> bool:
@@ -54,10 +57,18 @@ def _gaussian(q: Variational, centre: Approximation, trials: np.ndarray, pulling
     ssm = q.ssm
     if ssm.is_linear_gaussian or ssm.is_curved or ssm.thresholded:
         return None
-    targets = (_trial(q, centre.nonlinear_params, noise)[1] for noise in trials)
-    squares = (np.square(fit_gaussian(target, centre.point, _TWO_STEPS).change) for target in targets)
-    is_close = _are_small(squares, len(trials), _PATH_MOVE, pulling * ssm.latent_components().sum())
-    return store(centre.complete(q.at_centre()), centre.point) if is_close else None
+    # With no nonlinear parameters the trials need nothing of it, and most that fail do so at the first.
+    stored = cache(lambda: store(q.at_centre(), centre))
+
+    def squared_move(noise: Any) -> np.ndarray:
+        (_, values, target), point = _trial(q, centre.nonlinear_params, noise), centre.point
+        if ssm.num_nonlinear_params:
+            path, covariances = point_at(ssm, stored(), values)
+            point = point._replace(path=path, covariances=covariances)
+        return np.square(fit_gaussian(target, point, _TWO_STEPS).change)
+
+    is_close = _are_small(map(squared_move, trials), len(trials), _PATH_MOVE, pulling * ssm.latent_components().sum())
+    return stored() if is_close else None
 
 
 def _response(q: Variational, centre: Approximation, trials: np.ndarray, pulling: float) -> Response | None:
@@ -79,8 +90,14 @@ def with_stored(q: Variational, centre: Approximation, *, is_new_data: bool, rea
     ssm, size = q.ssm, q.centre.size + q.ssm.num_nonlinear_params
     if not size or q.inputs is not None or not is_on_host((q, centre)):
         return q
-    trials = reach * normal_points(_TRIALS if math.prod(ssm.shape) < _LARGE else _TRIALS_ON_LARGE_DATA, size)
+    is_large = math.prod(ssm.shape) > _LARGE
+    trials = reach * normal_points(_TRIALS // (1 + is_large), size)
     pulling = 0.0 if is_new_data or not q.centre.size else ssm.shape[1] * ssm.scale  # series
     trials = trials.astype(centre.point.path.dtype)
     with eagerly(q):
-        return replace(q, stored=Stored(_gaussian(q, centre, trials, pulling), _response(q, centre, trials, pulling)))
+        return replace(
+            q,
+            stored=Stored(
+                _gaussian(q, centre, trials, pulling), _response(q, centre, trials[:: 1 + is_large], pulling)
+            ),
+        )
