@@ -24,7 +24,7 @@ from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.frontend.parser import DataSet
 from numpyro_vkf.guide import AutoVKF, with_params
 from numpyro_vkf.runtime.progress import working
-from numpyro_vkf.training import Start, Trainer, train_parsed
+from numpyro_vkf.training import Start, Trainer, is_worth_storing, train_parsed
 from numpyro_vkf.variational.matching import matched_to
 from numpyro_vkf.variational.params import Params
 from numpyro_vkf.variational.sampling import count_nans, require_numbers
@@ -157,7 +157,8 @@ def fit(
     trainer = Trainer(guide.model, guide, args=tuple(model_args), kwargs=kwargs)
 
     def fit_of(params: Params) -> Fit:
-        return find_fit(guide, params, model_args, kwargs, False, max(num_draws, _CHAINS * _SHORTEST_CHAIN), True)
+        found = find_fit(guide, params, model_args, kwargs, False, max(num_draws, _CHAINS * _SHORTEST_CHAIN), True)
+        return found._replace(posterior=replace(found.posterior, may_store=is_worth_storing(found.q.ssm)))
 
     with working("reading the model, and finding where to start", at_once=True, is_shown=progress_bar) as status:
         with warnings.catch_warnings():

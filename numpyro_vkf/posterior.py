@@ -39,6 +39,7 @@ class Posterior:
     q: Variational
     cache: Cache[Any]
     is_new_data: bool = False  # so that the paths' errors, however many series there are, cannot bias the globals
+    may_store: bool = True  # otherwise every draw refits all that depends on the globals
 
     def of_chunk(self, first_series: int) -> "Posterior":
         """For data that are part of a panel, and begin at this series of it."""
@@ -73,10 +74,11 @@ class Posterior:
 
         def prepare() -> tuple[ResamplingPlan | None, Stored]:
             with eagerly((self.q, approximation)):
-                q = with_noise_shape(with_stored(self.q, approximation, is_new_data=self.is_new_data))
+                q = with_stored(self.q, approximation, is_new_data=self.is_new_data) if self.may_store else self.q
+                q = with_noise_shape(q)
             return planned(q, approximation, self.is_new_data).plan, q.stored
 
-        key = self._key((self.q.learned, self.q.first_series, self.is_new_data))
+        key = self._key((self.q.learned, self.q.first_series, self.is_new_data, self.may_store))
         plan, stored = self.cache.get(key and (*key, "proposal"), prepare)
         return replace(self.q, plan=plan, stored=stored), approximation
 

@@ -1,5 +1,6 @@
 """The training loop of `fit` and `calibrate`: NumPyro's own `SVI`, at a rate that decays whenever the loss stalls."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -17,6 +18,7 @@ from numpyro.infer.svi import SVIState
 from numpyro_vkf.approximation.gaussian import Approximation
 from numpyro_vkf.frontend.parser import DataSet
 from numpyro_vkf.guide import add_log_density
+from numpyro_vkf.ssm import StateSpaceModel
 from numpyro_vkf.variational.family import Learned, Stored, Variational, sampler, standard_noise
 from numpyro_vkf.variational.params import ParamNames, Params, from_params
 from numpyro_vkf.variational.planning import planned_for_training
@@ -29,6 +31,7 @@ ADAM = optax.adam(0.01)
 _STAGE, _MOST_STAGES = 200, 25  # steps, and stages at any one rate
 _RATES = 1.0, 0.3, 0.1, 0.03  # times the optimiser's own
 _LEAST_GAIN = 0.02  # nats from one stage to the next, beyond their noise
+_SMALL = 2**14  # numbers in a path's pair covariances
 _TAIL = 0.02  # of a stage's losses at either end, which are clipped so that one wild draw cannot hide a trend
 
 
@@ -96,6 +99,11 @@ class Start(NamedTuple):
     stored: Stored
 
 
+def is_worth_storing(ssm: StateSpaceModel) -> bool:
+    """Whether the data decide what draws share. On small data they never do, so that a later fit has the same code."""
+    return bool(ssm.num_nonlinear_params) or math.prod(ssm.shape) * ssm.shape[2] > _SMALL
+
+
 def _is_whitening(x: Any) -> bool:
     return isinstance(x, Whitening)
 
@@ -128,6 +136,7 @@ def train_parsed(
     The data, the priors' numbers and the start are all arguments of the step, so others of the same shapes share it.
     """
     data, names, params, by_name, approximation, stored = start
+    stored = stored if is_worth_storing(data.ssm) else Stored()
     q = planned_for_training(replace(from_params(data, params, names), stored=stored), params[names.variance])
     whitenings = names.learned(data.parsed, {name: x for name, x in by_name.items() if np.ndim(params[name])})
     trainer = _parsed_trainer(optimiser, jax.tree.structure(q))
