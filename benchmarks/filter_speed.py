@@ -2,7 +2,8 @@
 
     python -m benchmarks.filter_speed [linear] [volatility] [update]
 
-It needs the `bench` extra. Every side knows the model's parameters, and gives means and variances.
+It needs the `bench` extra. Every side knows the model's parameters, and gives the state's means and covariances and
+the log likelihood.
 """
 
 import dataclasses
@@ -37,7 +38,8 @@ def ready(model: Any, *data: Any) -> tuple[AutoVKF, dict]:
 def guide_jobs(guide: AutoVKF, params: dict, *data: Any) -> dict:
     def moments(params: dict, *data: Any) -> tuple:
         now = guide.filter(params, *data)
-        return now.mean["z"], now.pair_covariance, now.log_predictive
+        size = now.pair_mean.shape[-1] // 2
+        return now.mean["z"], now.pair_covariance[..., size:, size:], now.log_predictive.sum(0)
 
     def on_unread_data() -> tuple:
         guide.parser = dataclasses.replace(guide.parser)  # with an empty cache, it reads the model and the data again
@@ -97,9 +99,9 @@ def with_cuthbert(x: Array, y: Array) -> tuple:
 
 
 def linear() -> None:
-    for size in (1, 4):
+    for size, series in {1: SERIES, 4: SERIES, 13: SERIES // 10, 52: SERIES // 100}.items():
         random = np.random.default_rng(size)
-        x, y = (jnp.asarray(random.normal(size=shape)) for shape in [(STEPS, SERIES, size), (STEPS, SERIES)])
+        x, y = (jnp.asarray(random.normal(size=shape)) for shape in [(STEPS, series, size), (STEPS, series)])
         jobs = guide_jobs(*ready(regression, x[:, :10], y[:, :10]), x, y)
         for name, peer in {"dynamax": with_dynamax, "cuthbert": with_cuthbert}.items():
             jobs[name] = partial(jax.jit(jax.vmap(peer, 1, (1, 1, 0))), x, y)
@@ -114,7 +116,7 @@ def linear() -> None:
         )
         results, seconds = race(jobs, rounds=2, repeats=3)
         errors = {name: rms_error(found[0], exact) for name, found in results.items()}
-        report(f"{SERIES} linear series of {STEPS} steps, state size {size}", seconds, errors)
+        report(f"{series} linear series of {STEPS} steps, state size {size}", seconds, errors)
 
 
 @partial(jax.jit, static_argnums=1)

@@ -4,7 +4,8 @@
 
 The series either share their step's scale, or each has its own scale and intercept. NUTS is given the true globals,
 adapts anew on each series, and has its sampling scaled to 400 effective draws of the worst step. It runs on some of
-the series, and its time is scaled to all. The ablations refit at every draw what the guide would store.
+the series, and its time is scaled to all. Errors are against `refine`, given the true globals. The ablation refits at
+every draw what the guide would store, and takes a tenth of the draws.
 """
 
 import time
@@ -29,11 +30,10 @@ from scipy.signal import lfilter
 from benchmarks.grid import Moments
 from benchmarks.scalar_models import Case
 from benchmarks.timing import rms_error, run_parts
-from numpyro_vkf import AutoVKF, posterior
+from numpyro_vkf import AutoVKF, posterior, refine
 
 KEY, STEPS, SERIES, DRAWS, MEMORY, STEP_SD = jax.random.key(0), 200, 500, 400, 0.95, 0.3
 NUTS_SERIES, NUTS_STEPS = 10, 1000  # of warm-up, and again of sampling
-LONGER = 3  # times that many more draws, to score both sides against
 TRUTH = Case(lambda z: dist.Normal(MEMORY * z, STEP_SD), lambda z: dist.Poisson(jnp.exp(z)))
 
 
@@ -78,8 +78,8 @@ def simulate_own_scales(seed: int) -> np.ndarray:
     return random.poisson(np.exp(random.normal(size=SERIES) + z))
 
 
-def time_nuts(model: Callable, y: np.ndarray) -> tuple[float, np.ndarray, Moments]:
-    """Seconds for each series, the means of the first 400 effective draws, and the moments of a longer run."""
+def time_nuts(model: Callable, y: np.ndarray) -> tuple[float, np.ndarray]:
+    """Seconds for each series, and the means of the first 400 effective draws, or of all if there are fewer."""
     kernel = NUTS(model)
     first = kernel.init(KEY, NUTS_STEPS, model_args=(y[:, :1],))
 
@@ -92,24 +92,21 @@ def time_nuts(model: Callable, y: np.ndarray) -> tuple[float, np.ndarray, Moment
         return lax.scan(step, state._replace(potential_energy=energy, z_grad=slope), length=NUTS_STEPS)
 
     jax.block_until_ready(run(run(first, y[:, :1])[0], y[:, :1]))
-    seconds, means, longer = [], [], []
+    seconds, means = [], []
     for series in np.hsplit(y, y.shape[1]):
         start = time.perf_counter()
         state = jax.block_until_ready(run(first, series)[0])
-        adapted, (state, draws) = time.perf_counter(), jax.device_get(run(state, series))
+        adapted, draws = time.perf_counter(), np.asarray(run(state, series)[1])
         share = DRAWS / effective_sample_size(draws[None]).min()
         seconds.append(adapted - start + share * (time.perf_counter() - adapted))
         means.append(draws[: round(share * NUTS_STEPS)].mean(0))
-        more = []
-        for _ in range(LONGER):
-            state, draws = run(state, series)
-            more.append(draws)
-        longer.append(np.concatenate(more))
-    return (
-        float(np.mean(seconds)),
-        np.concatenate(means, 1),
-        Moments(*(f(np.dstack(longer), 0) for f in (np.mean, np.std))),
-    )
+    return float(np.mean(seconds)), np.concatenate(means, 1)
+
+
+def exact_moments(model: Callable, y: np.ndarray) -> Moments:
+    svi = SVI(model, guide := AutoVKF(model), optax.adam(0.01), Trace_ELBO())
+    draws = refine(guide, KEY, svi.get_params(svi.init(KEY, y)), model_args=(y,))["posterior"]["z"].values
+    return Moments(draws.mean((0, 1)), draws.std((0, 1)))
 
 
 def time_guide(model: Callable, scale: float | None, training: Any, unseen: Any) -> dict[str, tuple[float, Any]]:
@@ -135,12 +132,12 @@ def time_guide(model: Callable, scale: float | None, training: Any, unseen: Any)
 
 def race(model: Callable, scales: list[float | None], training: Any, unseen: Any) -> None:
     rows = {name: row for scale in scales for name, row in time_guide(model, scale, training, unseen).items()}
-    seconds, means, exact = time_nuts(model, unseen[:, :NUTS_SERIES])
+    (seconds, means), exact = time_nuts(model, unseen[:, :NUTS_SERIES]), exact_moments(model, unseen[:, :NUTS_SERIES])
     rows["NUTS"] = SERIES * seconds, means
     print(f"\n{model.__name__}\n| Method | Seconds | Times faster than NUTS | RMS error of the mean, in sds |")
     for name, (seconds, means) in rows.items():
         print(
-            f"| {name} | {seconds:.2f} | {rows['NUTS'][0] / seconds:.0f} | {rms_error(means, exact):.3f} |", flush=True
+            f"| {name} | {seconds:.2f} | {rows['NUTS'][0] / seconds:.1f} | {rms_error(means, exact):.3f} |", flush=True
         )
 
 

@@ -36,3 +36,16 @@ class Outputs(NamedTuple):
         """The arrays that decide a site's density."""
         density = self.densities[name]._replace(magnitude=None)
         return jax.tree.leaves((density, self.in_support.get(name), self.masks.get(name)))
+
+
+class Evaluation(NamedTuple):
+    """The model at one path, with every step taking the previous state that the path gives it."""
+
+    next_state: Array  # (steps, series, n)
+    predictors: dict[str, Array]  # each term's linear predictors: (*elements, k)
+    densities: dict[str, Density]
+
+
+class SiteValues(NamedTuple):
+    values: dict[str, Array]  # of latent and deterministic sites
+    correction: Array  # log q(values) = log q(unconstrained values) - correction

@@ -23,12 +23,12 @@ import numpy as np
 from jax import Array
 
 from numpyro_vkf.cutting import CutProgram
-from numpyro_vkf.densities import Density, log_density, own_log_density
+from numpyro_vkf.densities import log_density, own_log_density
 from numpyro_vkf.families import Term
 from numpyro_vkf.grid import Block, StateSlice, StepSite
 from numpyro_vkf.hmm import DiscreteSite, HiddenMarkovModel
 from numpyro_vkf.lags import Register
-from numpyro_vkf.outputs import AHEAD, KEY, Globals, Outputs, key_input
+from numpyro_vkf.outputs import AHEAD, KEY, Evaluation, Globals, Outputs, SiteValues, key_input
 from numpyro_vkf.program.program import Interpreter, Program
 
 TRANSITION = "the transition"  # in place of a site's name
@@ -40,19 +40,6 @@ class Future(NamedTuple):
 
     ahead: dict[str, Array]  # their elements, by site. A latent site's are unconstrained.
     program: Program  # takes `ahead` as one more input
-
-
-class Evaluation(NamedTuple):
-    """The model at one path, with every step taking the previous state that the path gives it."""
-
-    next_state: Array  # (steps, series, n)
-    predictors: dict[str, Array]  # each term's linear predictors: (*elements, k)
-    densities: dict[str, Density]
-
-
-class SiteValues(NamedTuple):
-    values: dict[str, Array]  # of latent and deterministic sites
-    correction: Array  # log q(values) = log q(unconstrained values) - correction
 
 
 @jax.tree_util.register_dataclass

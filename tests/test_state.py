@@ -261,7 +261,7 @@ def test_caches_are_bounded_and_change_no_result():
     first = guide.sample_posterior(KEY, params, Y)["z"]
     for seed in range(1, 8):
         guide.sample_posterior(KEY, params, noisy_walk(STEPS, seed=seed))
-    assert len(guide.parser.recent) == len(guide._caches.approximations.values()) == 3
+    assert len(guide.parser.recent) == 3 and len(guide._caches.approximations.values()) == 6
     for _ in range(2):
         np.testing.assert_array_equal(guide.sample_posterior(KEY, params, Y)["z"], first)
     assert guide.prototype is None

@@ -54,7 +54,8 @@ def model(y, family=dist.Normal, name="y"):
     ],
 )
 def test_files_of_every_format_give_the_answers_that_they_gave(name, version, monkeypatch):
-    monkeypatch.setattr("numpyro_vkf.posterior.planned", lambda q, _: q)  # the stored draws took one path each
+    for step in ("planned", "with_stored"):  # the saved draws took one path each, from a Gaussian of its own
+        monkeypatch.setattr(f"numpyro_vkf.posterior.{step}", lambda q, *_, **__: q)
     case, stem = CASES[name], SAVED / f"{name}_{version}"
     guide, expected = case.guide(), json.loads(stem.with_suffix(".json").read_text())
     params = load(f"{stem}.guide.npz", guide)

@@ -47,6 +47,14 @@ def test_a_wrong_sd_is_refused_and_new_data_are_not_judged():
     assert found.mean() > exact_level(Y)[1] + 2 * exact_level(Y)[2]
 
 
+@pytest.mark.parametrize("tails", [(-1.65, -1.34), (0.0, -2.0), (1.0, -1.0)])
+def test_a_narrow_guide_is_refused_whatever_its_tails(tails):
+    guide, params = fitted_level()
+    narrow = {"auto_scale_tril": 0.07 * params["auto_scale_tril"], "auto_tails": np.array([tails], "f")}
+    with pytest.raises(InferenceError, match="sd of 'step_sd' is under half"):
+        CALLS["draws"](guide, params | narrow)
+
+
 def test_a_learning_rate_that_is_far_too_high_is_refused_in_predictive_too():
     params = (
         SVI(level, guide := AutoVKF(level), optax.adam(3.0), Trace_ELBO()).run(KEY, 3, Y, progress_bar=False).params

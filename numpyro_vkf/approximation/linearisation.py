@@ -11,7 +11,7 @@ from jax import Array
 from numpyro_vkf.approximation.quadrature import Quadratic, fit_quadratic, initial_covariance, next_covariance
 from numpyro_vkf.families import Term
 from numpyro_vkf.grid import Block
-from numpyro_vkf.outputs import Globals
+from numpyro_vkf.outputs import Evaluation, Globals
 from numpyro_vkf.solvers import (
     HALF_LOG_TWO_PI,
     LinearGaussianModel,
@@ -21,7 +21,7 @@ from numpyro_vkf.solvers import (
     multiply,
 )
 from numpyro_vkf.solvers.linalg import largest, matmul, matvec, squared_norm, total, vecmat
-from numpyro_vkf.ssm import Evaluation, StateSpaceModel
+from numpyro_vkf.ssm import StateSpaceModel
 
 Covariances = dict[str, Array]  # for each term that is not Gaussian, that of its linear predictors: (*elements, k, k)
 

@@ -58,5 +58,5 @@ def to_arviz(
     attrs = {"draws": "independent, from a variational posterior"}
     tree = build_tree(fit, groups, statistics, labels, attrs)
     if diagnostics.problems:
-        warnings.warn(" ".join([*diagnostics.problems, "`check` says more."]), PoorFitWarning, stacklevel=2)
+        warnings.warn(" ".join([*diagnostics.problems, "`check` says more."]), PoorFitWarning, stacklevel=3)
     return tree

@@ -146,7 +146,7 @@ def calibrate(
         ranks.append({name: _rank(values, random) for name, values in found.items()})
     if refusals:
         message = f"The guide refused {len(refusals)} of {num_simulations} simulations. The first: {refusals[0]}"
-        warnings.warn(message, PoorFitWarning, stacklevel=2)
+        warnings.warn(message, PoorFitWarning, stacklevel=3)
 
     stacked = jax.tree.map(lambda *each: np.stack(each)[None], *ranks)
     dims = {name: ["chain", "draw", *(f"{name}_dim_{i}" for i in range(x.ndim - 2))] for name, x in stacked.items()}

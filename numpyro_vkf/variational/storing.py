@@ -21,7 +21,7 @@ from numpyro_vkf.approximation.points import normal_points
 from numpyro_vkf.approximation.response import Response, divergence, fit_response, respond
 from numpyro_vkf.approximation.small_gaussians import Gaussians
 from numpyro_vkf.runtime.compiling import jit_once
-from numpyro_vkf.runtime.eager import eagerly, is_on_host
+from numpyro_vkf.runtime.eager import all_of, eagerly, is_concrete, is_on_host
 from numpyro_vkf.runtime.loops import SolverOptions
 from numpyro_vkf.variational.family import Stored, Variational
 from numpyro_vkf.variational.stored_gaussian import StoredGaussian, point_at, store
@@ -65,16 +65,16 @@ def _gaussian(q: Variational, centre: Approximation, trials: np.ndarray, pulling
         if ssm.num_nonlinear_params:
             path, covariances = point_at(ssm, stored(), values)
             point = point._replace(path=path, covariances=covariances)
-        return np.square(fit_gaussian(target, point, _TWO_STEPS).change)
+        return all_of(fit_gaussian(target, point, _TWO_STEPS).change) ** 2
 
     is_close = _are_small(map(squared_move, trials), len(trials), _PATH_MOVE, pulling * ssm.latent_components().sum())
     return stored() if is_close else None
 
 
 def _response(q: Variational, centre: Approximation, trials: np.ndarray, pulling: float) -> Response | None:
-    flow, size = jax.device_get(q.learned.globals_), q.ssm.num_nonlinear_params
-    if centre.nonlinear_params is None or flow is None or len(flow.loc) > _MOST_GLOBALS:
+    if centre.nonlinear_params is None or not 0 < q.centre.size <= _MOST_GLOBALS or not is_on_host((q, centre)):
         return None
+    flow, size = jax.device_get(q.learned.globals_), q.ssm.num_nonlinear_params
 
     def refit(vector: Any) -> Gaussians:
         return jax.device_get(centre.refit(q.target_with(vector, None), _ROUGHLY)[0].nonlinear_params)
@@ -88,7 +88,7 @@ def _response(q: Variational, centre: Approximation, trials: np.ndarray, pulling
 def with_stored(q: Variational, centre: Approximation, *, is_new_data: bool, reach: float = 1.0) -> Variational:
     """q with all that it can store, for draws that are `reach` times as wide as its own."""
     ssm, size = q.ssm, q.centre.size + q.ssm.num_nonlinear_params
-    if not size or q.inputs is not None or not is_on_host((q, centre)):
+    if not size or q.inputs is not None or not is_concrete((q, centre)):
         return q
     is_large = math.prod(ssm.shape) > _LARGE
     trials = reach * normal_points(_TRIALS // (1 + is_large), size)

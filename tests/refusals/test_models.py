@@ -175,8 +175,8 @@ def large_state(y, fix):
 def long_profile(y, fix):
     basis = np.cos(np.outer(np.arange(4 if fix else 257), np.arange(len(y))))
     with plate("series", 2):
-        profile = sample("profile", dist.Normal().expand([len(basis)]).to_event(1))
-        sample("y", dist.Normal(walk(len(y)) + profile @ basis, 0.5).to_event(1), obs=jnp.tile(y, (2, 1)))
+        mean = walk(len(y)) + sample("profile", dist.Normal().expand([len(basis)]).to_event(1)) @ basis
+        sample("y", dist.Normal(mean, 0.5).to_event(1), obs=jnp.tile(y, (2, 1)))
 
 
 @refused("1001 in 'offsets'.*limit of 1000", "param", "scan")
