@@ -87,21 +87,20 @@ def _has_shared_unknowns(q: Variational) -> bool:
 
 
 def _plan(q: Variational, spread: _Spread, is_new_data: bool = False) -> ResamplingPlan:
-    (steps, series, size), xp = q.ssm.shape, np if is_on_host(spread) else jnp
+    (_, series, size), xp = q.ssm.shape, np if is_on_host((spread, q.ssm.live)) else jnp
+    steps = q.ssm.shape[0] if q.ssm.live is None else xp.asarray(q.ssm.live).sum(0)  # by series, less any padding
     variance = xp.broadcast_to(xp.asarray(spread.variance), series)
     caution = _UNSEEN if q.ssm.has_heavy_tails else 1
     # A block is judged after one history and kept after another, so it must outlast the posterior's memory.
     shortest = SHORTEST_BLOCK * xp.maximum(1, xp.asarray(spread.inherited) / _INHERITED) ** 2
-    blocks = xp.round(caution * variance / _BLOCK_VARIANCE).clip(
-        math.ceil(steps / _LONGEST_BLOCK), 1 + steps // shortest
-    )
+    blocks = xp.round(caution * variance / _BLOCK_VARIANCE).clip(-(-steps // _LONGEST_BLOCK), 1 + steps // shortest)
     # The pull on the globals grows with the divergence of all the series, and their sds shrink as the root of the data.
     sharing = series * q.ssm.scale if _has_shared_unknowns(q) and not is_new_data else 1
-    tolerated = _TOLERATED * math.sqrt((size * _DENSE_SHARE**2 if q.ssm.is_dense else steps) / sharing)
+    tolerated = _TOLERATED * ((size * _DENSE_SHARE**2 if q.ssm.is_dense else steps) / sharing) ** 0.5
     paths = blocks * xp.expm1((caution * variance / blocks).clip(max=10)) / tolerated
     # What blocks cannot split up takes more paths.
     budget = _AFFORDABLE * xp.clip(shortest / SHORTEST_BLOCK, caution, _MOST_BUDGETS)
-    most = xp.clip(budget // math.prod(q.ssm.shape), *_MOST_PATHS)
+    most = xp.clip(budget // (steps * series * size), *_MOST_PATHS)
     # Among many series some pilot is high by chance, and every series would wait for that one's rounds.
     worthwhile = _WORTHWHILE * (1 + _BY_CHANCE * math.log(series) * is_new_data)
     rounds = xp.where(variance > worthwhile * tolerated, xp.ceil(paths.clip(max=most) / ROUND), 0)

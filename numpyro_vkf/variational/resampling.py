@@ -103,7 +103,8 @@ def _resampled_noise(q: Variational, plan: ResamplingPlan, draw: Draw, key: Arra
     nothing = jnp.full((steps // SHORTEST_BLOCK + 2, series), -jnp.inf, float)
     # Resampling does least where two blocks meet, so those places move from draw to draw, by noise that is not kept.
     phase = jnp.abs(10 * draw.noise.path[0, :, 0]) % 1 * (plan.blocks > 1)
-    blocks = (jnp.arange(segments)[:, None] / segments * plan.blocks + phase).astype(int)
+    live = segments if q.ssm.live is None else -(-q.ssm.live.sum(0) // _SEGMENT)  # padding joins the last block
+    blocks = (jnp.minimum(jnp.arange(segments)[:, None], live - 1) / live * plan.blocks + phase).astype(int)
     is_first = jnp.diff(jnp.repeat(blocks, _SEGMENT, 0)[:steps], axis=0, prepend=0) > 0
 
     def run_round(index: Array, choice: _Choice) -> _Choice:

@@ -39,7 +39,7 @@ def test_raw_units_gaps_and_globals():
         sample("y", dist.Normal(level, noise).mask(seen), obs=y)
 
     y, seen = noisy_walk(300, 50.0, 100.0), np.arange(300) % 7 > 1
-    guide, _, params = train(model, ObservationLSTM(lambda y, _: y[:, None], 8), 2000, 5000 + y, seen)
+    guide, _, params = train(model, ObservationLSTM(lambda y, _: y[:, None], 8), 4000, 5000 + y, seen)
     gappy = np.where(seen, y[::-1], np.nan)
     assert_close(
         draw_moments(guide, params, 5000 + gappy, seen, count=1000)["level"], local_level(gappy, 50, 100), 0.25, 0.07
