@@ -13,6 +13,7 @@ path has its observations in `hmm`, and a path of nothing but padding.
 """
 
 import dataclasses
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ from numpyro_vkf.outputs import AHEAD, KEY, Evaluation, Globals, Outputs, SiteVa
 from numpyro_vkf.program.program import Interpreter, Program
 
 TRANSITION = "the transition"  # in place of a site's name
+_SMALL = 2**14  # numbers in all the pairs' covariances
 _STATIC = {"static": True}
 
 
@@ -100,6 +102,11 @@ class StateSpaceModel:
     def filtered_shape(self) -> tuple[int, int]:
         """(series, numbers): of the pair, or the regimes' probabilities, that a filter hands on."""
         return self.shape[1], self.shape[2] if self.hmm is None else self.hmm.num_states
+
+    @property
+    def is_small(self) -> bool:
+        """Whether thousands of passes over it take less time than compiling one."""
+        return math.prod(self.grid) * self.shape[2] ** 2 <= _SMALL
 
     @property
     def is_dense(self) -> bool:

@@ -1,6 +1,5 @@
 """The training loop of `fit` and `calibrate`: NumPyro's own `SVI`, at a rate that decays whenever the loss stalls."""
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -31,7 +30,6 @@ ADAM = optax.adam(0.01)
 _STAGE, _MOST_STAGES = 200, 25  # steps, and stages at any one rate
 _RATES = 1.0, 0.3, 0.1, 0.03  # times the optimiser's own
 _LEAST_GAIN = 0.02  # nats from one stage to the next, beyond their noise
-_SMALL = 2**14  # numbers in a path's pair covariances
 _TAIL = 0.02  # of a stage's losses at either end, which are clipped so that one wild draw cannot hide a trend
 
 
@@ -101,7 +99,7 @@ class Start(NamedTuple):
 
 def is_worth_storing(ssm: StateSpaceModel) -> bool:
     """Whether the data decide what draws share. On small data they never do, so that a later fit has the same code."""
-    return bool(ssm.num_nonlinear_params) or math.prod(ssm.shape) * ssm.shape[2] > _SMALL
+    return bool(ssm.num_nonlinear_params) or not ssm.is_small
 
 
 def _is_whitening(x: Any) -> bool:

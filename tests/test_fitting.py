@@ -11,12 +11,22 @@ from scipy.stats import norm
 from benchmarks.grid import Moments
 from numpyro_vkf import AutoVKF, InferenceError, ModelError, check, fit, fitting, load, save
 from numpyro_vkf.diagnostics import mcmc
-from numpyro_vkf.training import is_falling
+from numpyro_vkf.training import Trainer, is_falling
 from numpyro_vkf.variational.flow import GlobalPosterior
 from numpyro_vkf.variational.matching import matched_to
 from tests import nuts
 from tests.diagnostics.models import COUNTS, Y, counts, exact_level, level
-from tests.helpers import KEY, assert_close, counting_compilations, draw_moments, local_level, moments, noisy_walk
+from tests.helpers import (
+    KEY,
+    assert_close,
+    counting_compilations,
+    draw_moments,
+    elbo,
+    local_level,
+    moments,
+    noisy_walk,
+    posterior_of,
+)
 
 pytestmark = pytest.mark.xdist_group("diagnostics")
 
@@ -48,6 +58,21 @@ def test_a_second_fit_with_other_priors_and_data_compiles_nothing():
     weights = softmax([local_level(y, x, 0.5).log_likelihood for x in grid] + norm.logpdf(np.log(grid), -2, 0.1))
     exact = Moments(weights @ grid, np.sqrt(weights @ grid**2 - (weights @ grid) ** 2))
     assert_close(moments(result.draws["step_sd"]), exact, mean=0.1, sd=0.1)
+
+
+def test_its_step_trains_the_guide_that_svi_would_funnel_included():
+    def model(y):
+        effects = sample("spread", dist.HalfNormal(1.0)) * sample("raw", dist.Normal().expand([8]))
+        z = sample("z", dist.GaussianRandomWalk(0.05, len(y)))
+        sample("y", dist.Normal(z + effects[np.arange(len(y)) % 8], 0.2), obs=y)
+
+    y = noisy_walk(48, 0.05, 0.2) + np.tile(np.linspace(-1.5, 1.5, 8), 6)
+    trainer = Trainer(model, guide := AutoVKF(model), args=(y,))
+    state = trainer.svi.init(KEY, y)
+    data = posterior_of(guide, trainer.svi.get_params(state), y).data
+    params, losses = list(fitting._stages(guide, trainer, state, data))[-1]
+    assert np.abs(params["auto_funnel"][:, 1:]).max() > 0.5
+    assert losses.mean() == pytest.approx(-elbo(guide, params, y, particles=500), abs=0.1)
 
 
 def test_it_resumes_on_longer_data():

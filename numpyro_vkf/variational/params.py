@@ -56,7 +56,7 @@ class ParamNames:
         flow = GlobalPosterior._make(map(params.get, self.flow.values()))
         if any(part is None for part in flow[:-1]):
             return None
-        return flow if np.ndim(flow.funnel) == 2 else flow._replace(funnel=None)  # type: ignore[arg-type]
+        return flow._replace(funnel=None) if jnp.isscalar(flow.funnel) else flow
 
     def weights(self, parsed: ParsedModel) -> dict[str, str]:
         """By the encoder's own name."""
