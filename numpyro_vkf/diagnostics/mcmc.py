@@ -17,14 +17,12 @@ from numpyro_vkf.diagnostics.metropolis import QUARTER_TURN, Steps, Tuning, adva
 from numpyro_vkf.diagnostics.tails import has_long_tail
 from numpyro_vkf.errors import InferenceError
 from numpyro_vkf.runtime.progress import with_progress
-from numpyro_vkf.variational.weighting import is_exact_given_globals
 
 _WARM_UP_BATCHES = 4, 20  # the least and the most
 _ACCEPTANCE = Steps(0.35, 0.35, 0.75)
 _ORDER = Steps(1, 1, 2)  # of the error in a step's angle
 _AXIS_SHARES = 0.15, 0.4  # at first, and once the chains have mixed slowly
 _MOST_LEAPFROGS, _MOST_THINNING = 32, 16
-_PATIENCE = 8  # times that thinning, where a sweep is one short Riccati pass
 _WANTED_SHARE, _LEAST_SHARE = 0.25, 0.1  # of the draws that are effective, in the worst coordinate
 _WATCHED = 400  # coordinates of the paths, or two steps of each series
 _LEAST_ACCEPTANCE = 0.05
@@ -132,16 +130,15 @@ def run_chains(
         return jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, :draws], *batches)
 
     largest_r_hat = 1 + max(0.01, 10 / draws)  # short chains cannot show more
-    most = _MOST_THINNING * (_PATIENCE if is_exact_given_globals(q) and q.ssm.is_small else 1)
     found, thinning, had_mixed = sample(), 1, False
     while True:
         mixing = _mixing(found[0])
         share = mixing.effective_draws / (chains * draws) if mixing.r_hat <= largest_r_hat else 0.0
         has_mixed = share >= _WANTED_SHARE
         is_enough = has_mixed and (had_mixed or not has_long_tail(fit))  # ranks cannot show how well that has mixed
-        if is_enough or (thinning == most and share >= _LEAST_SHARE):
+        if is_enough or (thinning == _MOST_THINNING and share >= _LEAST_SHARE):
             return found[1], mixing
-        if thinning == most:
+        if thinning == _MOST_THINNING:
             raise InferenceError(
                 f"The chains did not mix in {thinning * draws} sweeps each: R-hat is {mixing.r_hat:.2f}, with "
                 f"{mixing.effective_draws:.0f} effective draws. {_REMEDY}"
