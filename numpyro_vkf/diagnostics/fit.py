@@ -62,10 +62,11 @@ def find_fit(
             f"{num_draws:,} draws of {numbers:,} numbers are over the limit of {limit:,}. Ask for fewer draws, or pass "
             "some of the series at a time. Those count as new data, on which the globals are taken as given."
         )
-    posterior = trained.answering(traced).posterior(trained.parse(traced))
+    posterior = trained.posterior(trained.parse(traced))
     if not posterior.q.centre.size:
-        return Fit(posterior, False)
-    return Fit(replace(posterior, is_new_data=(is_new := _is_new(trained, posterior.data, new_data))), is_new)
+        return Fit(replace(posterior, is_new_data=trained.answering(traced).is_new_data), False)
+    is_new = _is_new(trained, posterior.data, new_data)
+    return Fit(replace(posterior, is_new_data=is_new), is_new)
 
 
 def _is_new(trained: Trained, data: DataSet, new_data: bool | None) -> bool:

@@ -56,10 +56,8 @@ def working(stage: str, *, at_once: bool = False, is_shown: bool = True) -> Iter
     delay = threading.TIMEOUT_MAX if not is_shown else 1.0 if at_once else QUIET_SECONDS
     if is_shown and at_once:
         status.draw()
-    clock, token = (
-        threading.Thread(target=status.keep_drawing, args=(delay, is_done), daemon=True),
-        _current.set(status),
-    )
+    clock = threading.Thread(target=status.keep_drawing, args=(delay, is_done), daemon=True)
+    token = _current.set(status)
     clock.start()
     try:
         yield status

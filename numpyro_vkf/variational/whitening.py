@@ -42,7 +42,7 @@ class Weight(NamedTuple):
 
     def steps(self) -> Whitening:
         """Its whitening, or else unit steps."""
-        return self.whitening or Whitening(_scaled, [np.asarray(self.value), np.ones((), self.value.dtype)])
+        return self.whitening or scaled(self.value, 1.0).steps()
 
     def constraint(self, on_init: Callable[[], None] | None = None) -> Any:
         """For `numpyro.param`. `on_init` is called if `SVI.init` takes the param up, and by nothing else."""
